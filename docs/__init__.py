@@ -1,0 +1,1 @@
+"""The manual, shipped so that a first run has something to index."""

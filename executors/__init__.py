@@ -1,0 +1,1 @@
+"""Built-in executors. They register under the entry-point group `flowrt.executors`."""

@@ -1,0 +1,155 @@
+"""A model's files, from a local folder or from the Hugging Face hub."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from flowrt import FatalError
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+DEFAULT_TEXT_MODEL = "Xenova/all-MiniLM-L6-v2"
+
+# ONNX exports leave out the window that these models were trained with.
+_TRAINED_WINDOWS = {
+    "all-MiniLM-L6-v2": 256,
+    "all-MiniLM-L12-v2": 128,
+    "all-mpnet-base-v2": 384,
+    "paraphrase-multilingual-MiniLM-L12-v2": 128,
+}
+
+
+class ModelFiles:
+    """A hub model is downloaded once. After that it opens with no network and no hub client."""
+
+    def __init__(self, model: str | Path) -> None:
+        self.model = model
+        self.name = Path(model).name
+
+    def find(self, *names: str) -> Path | None:
+        """The first of these files that the model has."""
+        for name in names:
+            if path := self._file(name):
+                return path
+        return None
+
+    def require(self, *names: str) -> Path:
+        if path := self.find(*names):
+            return path
+        raise FatalError(f"the model {self.model} has no {' or '.join(names)}")
+
+    def config(self, name: str) -> dict[str, Any]:
+        path = self.find(name)
+        return dict(json.loads(path.read_bytes())) if path else {}
+
+    def tokenizer(self) -> "Tokenizer":
+        """It neither pads nor cuts."""
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(str(self.require("tokenizer.json")))
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+
+    def window(self) -> int:
+        """The most tokens, special ones included, that the model reads at once."""
+        if trained := self.config("sentence_bert_config.json").get("max_seq_length"):
+            return int(trained)
+        if self.name in _TRAINED_WINDOWS:
+            return _TRAINED_WINDOWS[self.name]
+        declared = self.config("tokenizer_config.json").get("model_max_length", 512)
+        return int(min(declared, self.config("config.json").get("max_position_embeddings", 512)))
+
+    def prompts(self) -> tuple[str, str]:
+        """What the model expects before a query, and before a passage."""
+        if "e5-" in self.name and "instruct" not in self.name:
+            # These say so only on their model cards.
+            return "query: ", "passage: "
+        prompts = self.config("config_sentence_transformers.json").get("prompts") or {}
+        return prompts.get("query", ""), prompts.get("passage") or prompts.get("document", "")
+
+    def _file(self, name: str) -> Path | None:
+        if isinstance(self.model, Path):
+            return self.model / name if (self.model / name).is_file() else None
+        if name not in self._listing:
+            return None
+        # The hub client takes longer to import than the model to load, so its answers are kept.
+        note = self._notes / xxhash.xxh3_64_hexdigest(name.encode())
+        if not note.is_file() or not Path(note.read_text()).is_file():
+            with _hub_errors(self.model):
+                from huggingface_hub import hf_hub_download
+
+                bar = _progress_bar(self.name)
+                _remember(note, hf_hub_download(str(self.model), name, tqdm_class=bar))
+        return Path(note.read_text())
+
+    @property
+    def _notes(self) -> Path:
+        return cache_folder() / "hub" / str(self.model).replace("/", "--")
+
+    @cached_property
+    def _listing(self) -> list[str]:
+        note = self._notes / "files"
+        if not note.is_file():
+            with _hub_errors(self.model):
+                from huggingface_hub import is_offline_mode, list_repo_files, snapshot_download
+
+                if is_offline_mode():
+                    folder = Path(snapshot_download(str(self.model)))
+                    return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+                _remember(note, "\n".join(list_repo_files(str(self.model))))
+        return note.read_text().splitlines()
+
+
+def _remember(note: Path, text: str) -> None:
+    note.parent.mkdir(parents=True, exist_ok=True)
+    draft = note.with_suffix(f".{os.getpid()}")
+    draft.write_text(text)
+    draft.replace(note)
+
+
+@contextlib.contextmanager
+def _hub_errors(model: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise FatalError(
+            f"cannot fetch the model {model}: {cause}\nCheck its name and the network, "
+            "or give the path of a folder that holds it."
+        ) from None
+
+
+def _progress_bar(model: str) -> Any:
+    from tqdm import tqdm
+
+    def bar(**options: Any) -> Any:
+        small = (options.get("total") or 0) < 1 << 20
+        label = f"downloading {model}"
+        return tqdm(**options | {"desc": label, "disable": small, "file": sys.stderr, "ncols": 90})
+
+    return bar
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flowrt"
+
+
+def model_identity(model: str | Path) -> str:
+    """A hub model is known by its name, and a folder by its weights, so that it may move."""
+    if not isinstance(model, Path):
+        return model
+    digest = xxhash.xxh3_64()
+    for path in sorted([*model.rglob("*.onnx"), *model.glob("*.safetensors")]):
+        with path.open("rb") as file:
+            file.seek(path.stat().st_size // 2)
+            digest.update(file.read(1 << 20))
+    return f"folder:{digest.hexdigest()}"

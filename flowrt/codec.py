@@ -1,0 +1,50 @@
+"""MessagePack with arrays: the one encoding of values, on the wire and on disk."""
+
+import datetime
+from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import PurePath
+from typing import Any
+
+import msgpack
+import numpy as np
+
+Buffer = bytes | memoryview
+
+_ARRAY = 1
+
+
+def dumps(value: object) -> bytes:
+    return msgpack.packb(value, default=_simplify)
+
+
+def loads(data: Buffer) -> Any:
+    return msgpack.unpackb(data, ext_hook=_array, strict_map_key=False)
+
+
+def _simplify(value: object) -> object:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return msgpack.ExtType(_ARRAY, dumps([value.dtype.str, value.shape, value.tobytes()]))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, Decimal):
+        return float(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, int):
+        raise ValueError(f"the integer {value} does not fit in 64 bits; pass it as a string")
+    raise TypeError(
+        f"a value of type {type(value).__name__} cannot be stored; use strings, numbers, "
+        "booleans, dates, lists, dicts, bytes or arrays"
+    )
+
+
+def _array(code: int, data: bytes) -> object:
+    if code != _ARRAY:
+        raise ValueError(f"unknown extension type {code}")
+    dtype, shape, raw = loads(data)
+    return np.frombuffer(raw, dtype).reshape(shape).copy()

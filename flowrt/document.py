@@ -1,0 +1,195 @@
+"""The unit that flows through a pipeline."""
+
+from __future__ import annotations
+
+import base64
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+from flowrt.errors import PermanentError, TransientError, describe
+
+Vector = NDArray[np.float32]
+Key = tuple[str, str]
+DEFAULT_COLLECTION = "default"
+
+# Each field with its empty value. A column that holds only these is never sent.
+FIELDS: dict[str, Any] = {
+    "id": "",
+    "collection": DEFAULT_COLLECTION,
+    "text": "",
+    "blob": None,
+    "uri": "",
+    "mime_type": "",
+    "tags": {},
+    "embedding": None,
+    "chunks": [],
+    "matches": [],
+    "score": 0.0,
+    "parent_id": "",
+    "parameters": {},
+    "version": 0,
+    "digest": b"",
+}
+
+
+class Outcome(NamedTuple):
+    """Why a document leaves a flow early. Only a transient one is tried again in this run."""
+
+    kind: Literal["dropped", "failed", "permanent", "transient"]
+    reason: str
+    pod: str = ""
+    retry_after: float = 0.0
+
+    @classmethod
+    def of(cls, error: BaseException | str) -> Outcome:
+        if isinstance(error, TransientError):
+            return cls("transient", describe(error), retry_after=error.retry_after)
+        if isinstance(error, PermanentError):
+            return cls("permanent", describe(error))
+        return cls("failed", error if isinstance(error, str) else describe(error))
+
+
+class Columns(Protocol):
+    def column(self, name: str) -> list[Any]: ...
+
+
+class Document:
+    """A document, a chunk of one, a query or a match.
+
+    `parameters` holds a request's options and is never stored. `version` and `digest` belong
+    to the runtime: the number of the write, and a hash of what an encoder read.
+    """
+
+    id: str
+    collection: str
+    text: str
+    blob: bytes | NDArray[Any] | None
+    uri: str
+    mime_type: str
+    tags: dict[str, Any]
+    embedding: Vector | None
+    chunks: list[Document]
+    matches: list[Document]
+    score: float
+    parent_id: str
+    parameters: dict[str, Any]
+    version: int
+    digest: bytes
+
+    outcome: Outcome | None = None
+    # A received document is a row of its batch, and decodes a field on first use.
+    _columns: Columns | None = None
+    _row = 0
+
+    def __init__(
+        self,
+        *,
+        id: str | int = "",
+        collection: str = DEFAULT_COLLECTION,
+        text: str = "",
+        blob: bytes | NDArray[Any] | None = None,
+        uri: str = "",
+        mime_type: str = "",
+        tags: dict[str, Any] | None = None,
+        embedding: ArrayLike | None = None,
+        chunks: list[Document] | None = None,
+        matches: list[Document] | None = None,
+        score: float = 0.0,
+        parent_id: str = "",
+        parameters: dict[str, Any] | None = None,
+        version: int = 0,
+        digest: bytes = b"",
+    ) -> None:
+        self.id = "" if id is None else str(id)
+        self.collection = collection
+        self.text = text
+        self.blob = blob
+        self.uri = uri
+        self.mime_type = mime_type
+        self.tags = {} if tags is None else tags
+        self.embedding = None if embedding is None else np.asarray(embedding, np.float32)
+        self.chunks = [] if chunks is None else chunks
+        self.matches = [] if matches is None else matches
+        self.score = score
+        self.parent_id = parent_id
+        self.parameters = {} if parameters is None else parameters
+        self.version = version
+        self.digest = digest
+
+    @property
+    def key(self) -> Key:
+        return self.collection, self.id
+
+    def drop(self, reason: str = "") -> None:
+        """Take this document out of the flow, without counting it as a failure."""
+        self.outcome = Outcome("dropped", reason)
+
+    def fail(self, error: BaseException | str) -> None:
+        """Fail this document alone, from a call that was given several."""
+        self.outcome = Outcome.of(error)
+
+    def copy(self, **changes: Any) -> Document:
+        """A shallow copy, with some fields replaced."""
+        return Document(**{name: getattr(self, name) for name in FIELDS} | changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that are set, in a form fit for JSON. Bytes become base64."""
+        fields: dict[str, Any] = {"id": self.id}
+        for name, empty in FIELDS.items():
+            value = getattr(self, name)
+            if name in ("parameters", "version", "digest") or value is None:
+                continue
+            if isinstance(value, np.ndarray):
+                fields[name] = value.tolist()
+            elif isinstance(value, bytes):
+                fields[name] = base64.b64encode(value).decode()
+            elif value != empty:
+                nested = name in ("chunks", "matches")
+                fields[name] = [child.to_dict() for child in value] if nested else value
+        return fields
+
+    def __repr__(self) -> str:
+        text = self.text if len(self.text) <= 40 else self.text[:39] + "…"
+        score = f", score={self.score:.4g}" if self.score else ""
+        return f"Document(id={self.id!r}, text={text!r}{score})"
+
+
+class _ReceivedField:
+    """Stands in for a field until the instance has a value of its own."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, doc: Document | None, owner: type) -> Any:
+        if doc is None or doc._columns is None:
+            return self
+        value = doc.__dict__[self.name] = doc._columns.column(self.name)[doc._row]
+        return value
+
+
+for _name in FIELDS:
+    setattr(Document, _name, _ReceivedField(_name))
+
+
+def owner(key: Key, shards: int) -> int:
+    """The shard that holds a key. Stored workspaces depend on this hash."""
+    return xxhash.xxh3_64_intdigest(f"{key[0]}\0{key[1]}".encode()) % shards
+
+
+def weigh(doc: Document) -> int:
+    """Roughly the bytes that a document takes, found without encoding it."""
+    try:
+        size = 100 + len(doc.text or "")
+        if doc.blob is not None:
+            size += getattr(doc.blob, "nbytes", None) or len(doc.blob)
+        if doc.embedding is not None:
+            size += 4 * len(doc.embedding)
+        if doc.tags:
+            size += sum([len(tag) if type(tag) is str else 16 for tag in doc.tags.values()])
+        return size + sum(map(weigh, doc.chunks)) if doc.chunks else size
+    except (TypeError, AttributeError):
+        # A field of the wrong type, which packing will name.
+        return 0

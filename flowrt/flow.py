@@ -1,0 +1,277 @@
+"""The Python API: load a flow, then index, search or map through it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any, Self
+
+from flowrt.batch import Batch
+from flowrt.document import DEFAULT_COLLECTION, Document, Outcome, weigh
+from flowrt.errors import DocumentError, RunError, UsageError
+from flowrt.query import Query
+from flowrt.routing.lane import PodStats
+from flowrt.routing.plan import Plan
+from flowrt.routing.request import Request
+from flowrt.routing.window import Window
+from flowrt.runtime.binding import Binding
+from flowrt.runtime.gateway import Gateway
+from flowrt.runtime.index_run import IndexRun, Report
+from flowrt.runtime.launcher import Launcher, LocalLauncher
+from flowrt.runtime.planner import Operation, Planner, call_every_shard
+from flowrt.runtime.searches import Search
+from flowrt.runtime.streams import OrderedStream, in_requests
+from flowrt.runtime.trace import is_tracing, log_routes
+from flowrt.runtime.writer import Writer
+from flowrt.runtime.writes import Write
+from flowrt.sources import reading
+from flowrt.sources.inputs import InputOptions, resolve_inputs
+from flowrt.spec.loader import load_spec
+from flowrt.spec.model import FlowSpec
+from flowrt.store.ledger import Ledger
+from flowrt.store.timeline import ReadPoints
+
+StrPath = str | os.PathLike[str]
+
+
+class Flow:
+    """Use it in a `with` block, which starts its workers and stops them again.
+
+    A `lazy` flow starts each worker, and opens the workspace, only once something needs it.
+    """
+
+    def __init__(
+        self,
+        spec: FlowSpec,
+        workspace: StrPath = "workspace",
+        *,
+        lazy: bool = False,
+        launcher: Callable[[], Launcher] = LocalLauncher,
+    ) -> None:
+        self.spec = spec
+        self.workspace = Path(workspace).resolve()
+        self._lazy, self._make_launcher = lazy, launcher
+        self._binding = Binding(spec, self.workspace)
+        self._lock = threading.RLock()
+        self._gateway: Gateway | None = None
+        self._writer: Writer | None = None
+        self._points: ReadPoints | None = None
+        self._has_vectors_to_reuse = False
+        self._plan = cache(self._make_plan)
+
+    @classmethod
+    def load(
+        cls,
+        path: StrPath,
+        workspace: StrPath = "workspace",
+        variables: Mapping[str, object] | None = None,
+        *,
+        lazy: bool = False,
+    ) -> Self:
+        """Raises FlowError, which lists every mistake in the file."""
+        return cls(load_spec(path, variables), workspace, lazy=lazy)
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._open()
+            if not self._lazy:
+                self.start()
+            on_failure.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(self) -> None:
+        deployments = self._binding.deployments() | reading.deployments(self.spec)
+        budget, launcher = self.spec.options.prefetch_bytes, self._make_launcher()
+        self._gateway = Gateway(deployments, launcher, budget, self._binding.note_embedding)
+
+    def start(self, wait: bool = True) -> None:
+        """Open the workspace and start every pod."""
+        with self._lock:
+            if self._binding.writers:
+                self._binding.open_for_writing()
+            self._binding.open_for_reading()
+        self.gateway.start(list(self._binding.pools))
+        if wait:
+            self.gateway.wait_ready(list(self._binding.pools))
+
+    def close(self) -> None:
+        with self._lock, contextlib.ExitStack() as closing:
+            # In reverse: the gateway finishes every request before the writer goes.
+            closing.callback(self._binding.close)
+            for part in (self._points, self._writer, self._gateway):
+                if part:
+                    closing.callback(part.close)
+            self._points = self._writer = self._gateway = None
+
+    @property
+    def gateway(self) -> Gateway:
+        if self._gateway is None:
+            raise UsageError("this flow is not running; use it in a `with` block")
+        return self._gateway
+
+    @property
+    def is_ready(self) -> bool:
+        return self.gateway.is_ready(list(self._binding.pools))
+
+    @property
+    def stats(self) -> dict[str, PodStats]:
+        """Live counters by pod, since the flow started."""
+        return {name: self.gateway.core.stats[name] for name in self._binding.pools}
+
+    def window(self) -> Window:
+        return Window(self.spec.options.prefetch, self.spec.options.prefetch_bytes)
+
+    def _make_plan(self, operation: Operation, look_up: bool = False) -> Plan:
+        return Planner(self.spec, self._binding.pools, operation, look_up).plan()
+
+    # Writing
+
+    @property
+    def writer(self) -> Writer:
+        with self._lock:
+            if self._writer is None:
+                gateway = self.gateway
+                self._binding.open_for_writing()
+                ledger = Ledger(self.workspace, write=True)
+                self._binding.callback(ledger.close)
+                self._has_vectors_to_reuse = not ledger.is_empty()
+                self._writer = Writer(ledger, gateway, self._write_plan, self._binding.shape)
+            return self._writer
+
+    def _write_plan(self, operation: Operation) -> Plan:
+        return self._plan(operation, self._has_vectors_to_reuse)
+
+    def index(
+        self, docs: Iterable[Document], request_size: int | None = None, *, redo: bool = False
+    ) -> Report:
+        """Pulls from `docs` as replies return. A failed document is counted, and stops nothing."""
+        return self.write(map(Write, map(_document, docs)), request_size, redo=redo)
+
+    def delete(self, ids: Iterable[str], collection: str = DEFAULT_COLLECTION) -> Report:
+        ids = [ids] if isinstance(ids, str) else ids
+        return self.write(Write(Document(id=id, collection=collection), "delete") for id in ids)
+
+    def write(
+        self,
+        writes: Iterable[Write],
+        request_size: int | None = None,
+        *,
+        redo: bool = False,
+        report: Report | None = None,
+    ) -> Report:
+        """Apply a mix of writes and deletes. Pass a `report` to watch it fill."""
+        report = report or Report()
+        started, report.pods = monotonic(), self.stats
+        try:
+            run = IndexRun(self.writer, self.window(), report, redo)
+            run.run(writes, self._request_size(request_size))
+            if report.received > report.unchanged + report.known + report.absent:
+                self._finish_indexers()
+                self._has_vectors_to_reuse = True
+        finally:
+            report.seconds = monotonic() - started
+            report.pods = {name: replace(stats) for name, stats in report.pods.items()}
+        return report
+
+    def _finish_indexers(self) -> None:
+        pools = [self._binding.pools[pod.name] for pod in self._binding.indexers]
+        stream = OrderedStream(
+            self.gateway, call_every_shard(pools, "finish"), self.window(), False
+        )
+        for request in stream.run([Batch.of([Document()])]):
+            for outcome in request.outcomes.values():
+                raise RunError(f"{outcome.pod} cannot compact its data: {outcome.reason}")
+
+    def read(
+        self, inputs: Sequence[str] = (), options: InputOptions | None = None
+    ) -> reading.Reading:
+        """The writes that some files and folders stand for, or the flow's own `inputs` do."""
+        resolved = resolve_inputs(inputs, self.spec.inputs)
+        return reading.Reading(self.gateway, resolved, options or InputOptions(), self.workspace)
+
+    # Reading
+
+    def search(self, docs: Iterable[Document | str], **options: Any) -> list[Document]:
+        """Returns each query with its `matches`. The options are the fields of Query."""
+        query = Query.checked(**options)
+        docs = [docs] if isinstance(docs, str | Document) else docs
+        queries = (Document(text=doc) if isinstance(doc, str) else _document(doc) for doc in docs)
+        answers: list[Document] = []
+        done: SimpleQueue[Search] = SimpleQueue()
+        for group, _ in in_requests(queries, self._request_size(None), lambda: 1 << 24, weigh):
+            self.submit_search(group, query, done.put)
+            answers += done.get().answers()
+        return answers
+
+    def submit_search(
+        self,
+        docs: Sequence[Document],
+        query: Query,
+        on_done: Callable[[Search], None],
+        trace: bool = False,
+    ) -> Search:
+        """Start a search without waiting for it."""
+        gateway = self.gateway
+        if self._points is None and self._binding.indexers:
+            with self._lock:
+                self._binding.open_for_reading()
+                self._points = self._points or ReadPoints(self.workspace)
+        plan = self._plan("search", query.retrieval != "dense")
+        return Search(gateway, plan, self._points, docs, query, on_done, trace)
+
+    def map(
+        self,
+        docs: Iterable[Document],
+        request_size: int | None = None,
+        *,
+        on_failure: Callable[[DocumentError], None] | None = None,
+    ) -> Iterator[Document]:
+        """Streams documents through the stateless pods, and yields them in order.
+
+        A failed document raises DocumentError in its turn, unless `on_failure` takes it.
+        """
+        stream = OrderedStream(self.gateway, self._plan("map"), self.window(), is_tracing())
+        groups = in_requests(docs, self._request_size(request_size), stream.request_bytes, weigh)
+        for request in stream.run(Batch.of(group) for group, _ in groups):
+            log_routes(request)
+            if request.outcomes:
+                yield from _with_failures(request, on_failure)
+            else:
+                yield from request.results()
+
+    def _request_size(self, given: int | None) -> int:
+        if given is not None and given < 1:
+            raise UsageError("`request_size` must be at least 1")
+        return given or self.spec.options.request_size
+
+
+def _document(doc: object) -> Document:
+    if not isinstance(doc, Document):
+        raise TypeError(f"expected a flowrt.Document, but got a {type(doc).__name__}")
+    return doc
+
+
+def _with_failures(
+    request: Request, on_failure: Callable[[DocumentError], None] | None
+) -> Iterator[Document]:
+    results = iter(request.results())
+    for row, id in enumerate(request.batch.column("id")):
+        outcome: Outcome | None = request.outcomes.get(row)
+        if outcome is None:
+            yield next(results)
+        elif outcome.kind != "dropped":
+            error = DocumentError(id, outcome.pod, outcome.reason, outcome.kind == "permanent")
+            if on_failure is None:
+                raise error
+            on_failure(error)

@@ -1,0 +1,96 @@
+"""Find executor classes and build them, the same way in the gateway and in a worker."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from flowrt.errors import UsageError, suggest
+from flowrt.executor import Executor
+
+_loaded: dict[tuple[Path, bytes], ModuleType] = {}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to build an executor, as plain data.
+
+    `module` is a module's name or a Python file's path. `typed` names the arguments, such as
+    paths and enums, that must be rebuilt from their plain form.
+    """
+
+    module: str
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    typed: tuple[str, ...] = ()
+    py_modules: tuple[str, ...] = ()
+
+    def build(self) -> Executor:
+        for path in self.py_modules:
+            load_module(path)
+        cls = load_class(self.module, self.name)
+        arguments = dict(self.arguments)
+        if self.typed:
+            from pydantic import TypeAdapter
+
+            hints = parameters(cls)
+            for name in self.typed:
+                adapter = TypeAdapter(hints[name].annotation)
+                arguments[name] = adapter.validate_python(arguments[name])
+        return cls(**arguments)
+
+
+def load_class(module: str, name: str) -> type[Executor]:
+    classes = executors_in(load_module(module))
+    if name not in classes:
+        where = Path(module).name
+        raise UsageError(f"{where} has no Executor subclass `{name}`. {suggest(name, classes)}")
+    return classes[name]
+
+
+def executors_in(module: ModuleType) -> dict[str, type[Executor]]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type)
+        and issubclass(value, Executor)
+        and value.__module__ != Executor.__module__
+    }
+
+
+def load_module(module: str) -> ModuleType:
+    if not module.endswith(".py"):
+        return importlib.import_module(module)
+    path = Path(module)
+    source = path.read_bytes()
+    if (path, source) not in _loaded:
+        _loaded[path, source] = _run_file(path, source)
+    return _loaded[path, source]
+
+
+def _run_file(path: Path, source: bytes) -> ModuleType:
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    # The file's own name lets process pools import it, unless another module has that name.
+    name = path.stem.replace(".", "_")
+    found = None if name in sys.modules else importlib.util.find_spec(name)
+    if found is None or found.origin != str(path):
+        name = f"_flowrt_{len(_loaded)}_{name}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
+def parameters(cls: type[Executor]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(cls, eval_str=True).parameters)
+    except NameError:
+        # An annotation names something that is imported only for type checkers.
+        found = inspect.signature(cls).parameters
+        return {name: each.replace(annotation=Any) for name, each in found.items()}

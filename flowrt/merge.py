@@ -1,0 +1,142 @@
+"""Reduce several versions of the same documents, from branches or shards, to one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from flowrt.batch import Batch
+from flowrt.document import FIELDS, Document, Key
+from flowrt.query import Query
+
+
+def merge(base: Batch, parts: Sequence[Batch], cut: bool) -> Batch:
+    """Apply each part's changes to `base`, row by row. On a conflict the later part wins.
+
+    With `cut`, the parts come from shards, and only the best matches stay.
+    """
+    changed = [part for part in parts if not _same_batch(base, part)]
+    if len(changed) <= 1 and not cut:
+        return changed[0] if changed else base
+    docs = base.documents()
+    names = _changed_fields(base, changed)
+    for doc, *versions in zip(docs, *(part.documents() for part in changed)):
+        before = [match.key for match in doc.matches] if cut else []
+        _apply(doc, versions, names)
+        # Shards that only fill in earlier matches leave their order alone.
+        if cut and (not before or before != [match.key for match in doc.matches]):
+            keep_best(doc)
+    return Batch.of(docs)
+
+
+def keep_best(query: Document) -> None:
+    """Sort the matches of a query and of its chunks, and cut them to the depth it needs."""
+    depth = query.parameters.get("depth") or Query.of(query).end
+    for doc in (query, *query.chunks):
+        doc.matches = best_first(doc.matches)[:depth]
+
+
+def best_first(matches: list[Document]) -> list[Document]:
+    return sorted(matches, key=lambda match: (-match.score, match.collection, match.id))
+
+
+def _changed_fields(base: Batch, parts: Sequence[Batch]) -> list[str]:
+    return [name for name in FIELDS if not all(_same_field(base, part, name) for part in parts)]
+
+
+def _same_field(a: Batch, b: Batch, name: str) -> bool:
+    if _bytes(a, name) != _bytes(b, name):
+        return False
+    return name not in a.children or _same_batch(a.children[name], b.children[name])
+
+
+def _bytes(batch: Batch, name: str) -> bytes:
+    # Memory views compare byte by byte in a slow loop; a copy and memcmp is far quicker.
+    return bytes(batch.columns.get(name, b""))
+
+
+def _same_batch(a: Batch, b: Batch) -> bool:
+    if a is b:
+        return True
+    if a.nbytes != b.nbytes or a.columns.keys() != b.columns.keys():
+        return False
+    return all(_same_field(a, b, name) for name in a.columns)
+
+
+def _apply(doc: Document, versions: Sequence[Document], names: Sequence[str]) -> None:
+    for name in names:
+        old = getattr(doc, name)
+        values = [getattr(version, name) for version in versions]
+        if name in ("chunks", "matches"):
+            if old or any(values):
+                setattr(doc, name, _merge_children(old, values, are_matches=name == "matches"))
+        elif isinstance(old, dict):
+            setattr(doc, name, _merge_dicts(old, values))
+        else:
+            for value in values:
+                if not _equal(old, value):
+                    setattr(doc, name, value)
+
+
+def _merge_dicts(old: dict[str, Any], versions: list[dict[str, Any]]) -> dict[str, Any]:
+    merged = dict(old)
+    for version in versions:
+        for name in old.keys() - version.keys():
+            merged.pop(name, None)
+        for name, value in version.items():
+            if name not in old:
+                merged[name] = value
+            elif isinstance(value, dict) and isinstance(old[name], dict):
+                if isinstance(merged.get(name), dict):
+                    merged[name] = _merge_dicts(old[name], [merged[name], value])
+            elif not _equal(old[name], value):
+                merged[name] = value
+    return merged
+
+
+def _merge_children(
+    old: list[Document], lists: list[list[Document]], are_matches: bool
+) -> list[Document]:
+    """Children are paired by key. One that any part removed stays removed."""
+    known = {child.key: child for child in old}
+    versions: dict[Key, list[Document]] = {key: [] for key in known}
+    added: dict[Key, Document] = {}
+    for number, children in enumerate(lists):
+        for child in children:
+            key = child.key
+            if key in known:
+                versions[key].append(child)
+            elif (twin := added.setdefault(key, child)) is child:
+                continue
+            elif are_matches and child.id:
+                added[key] = max(twin, child, key=lambda match: match.score)
+            elif child.text == twin.text and _equal(child.blob, twin.blob):
+                blank = Document()
+                _apply(blank, [twin, child], list(FIELDS))
+                added[key] = blank
+            else:
+                # Two segmenters number their chunks alike, and both sets must survive.
+                child.id = f"{child.id}.{number}.{len(added)}"
+                added[child.key] = child
+    kept = [child for key, child in known.items() if len(versions[key]) >= len(lists)]
+    names = _fields_present([*old, *(child for children in lists for child in children)])
+    for child in kept:
+        _apply(child, versions[child.key], names)
+    return kept + list(added.values())
+
+
+def _fields_present(docs: list[Document]) -> list[str]:
+    sources: set[Any] = {doc._columns for doc in docs}
+    if None in sources:
+        return list(FIELDS)
+    return list({name for source in sources for name in source.batch.columns})
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return type(a) is type(b) and np.array_equal(a, b)
+    return type(a) is type(b) and (a == b if not isinstance(a, list) else _equal_lists(a, b))
+
+
+def _equal_lists(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(_equal, a, b))

@@ -1,0 +1,1 @@
+"""The state machine that moves documents through a flow. No socket, clock or process."""

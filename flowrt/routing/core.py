@@ -1,0 +1,360 @@
+"""The routing core: events in, instructions out."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from flowrt.document import Outcome
+from flowrt.errors import FlowrtError, RunError
+from flowrt.routing import events as ev
+from flowrt.routing.lane import TASK_BYTES, Lane, PodStats, Task, Worker
+from flowrt.routing.plan import Pool
+from flowrt.routing.request import Hop, Parcel, Piece, Request
+from flowrt.routing.traffic import Traffic
+
+# A worker reports progress between calls at most this often, so deadlines allow for it.
+ALIVE_INTERVAL = 0.1
+MAX_FAILED_STARTS = 3
+# Deaths with no success between them that end the run: before a pod's first success, and after.
+MAX_DEATHS_AT_FIRST, MAX_DEATHS = 20, 200
+FIRST_BACKOFF, MAX_BACKOFF = 0.25, 30.0
+
+
+class Core:
+    def __init__(self, pools: Iterable[Pool], byte_budget: int) -> None:
+        self.pools = {pool.name: pool for pool in pools}
+        self.stats = {
+            name: PodStats(pool.shards * pool.replicas) for name, pool in self.pools.items()
+        }
+        self.lanes = {
+            (name, shard): Lane(pool, shard, self.stats[name])
+            for name, pool in self.pools.items()
+            for shard in range(pool.shards)
+        }
+        self.traffic = Traffic(self.lanes, self.stats)
+        self.workers: dict[int, Worker] = {}
+        self.error: FlowrtError | None = None
+        # What one pod's output may hold before that pod pauses.
+        self.share = byte_budget // max(2, len(self.pools))
+        self._started: set[str] = set()
+        self._backing_off: list[tuple[float, int, Lane, Parcel]] = []
+        self._ids = itertools.count(1)
+        self._now = 0.0
+        self._out: list[ev.Instruction] = []
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            ev.Start: lambda event: self._start(event.pools),
+            ev.Submit: self._on_submit,
+            ev.Cancel: lambda event: self._abandon(event.request, RunError("cancelled")),
+            ev.Ready: self._on_ready,
+            ev.Alive: self._on_alive,
+            ev.Done: self._on_done,
+            ev.Raised: self._on_raised,
+            ev.Lost: self._on_lost,
+            ev.Halt: lambda event: self._halt(event.error),
+            ev.Tick: self._on_tick,
+        }
+
+    def handle(self, event: ev.Event, now: float) -> list[ev.Instruction]:
+        self._now = self.traffic.now = now
+        self._out = []
+        self._handlers[type(event)](event)
+        if self.traffic.waiting and not self.error:
+            self._dispatch()
+        return self._out
+
+    @property
+    def needs_ticks(self) -> bool:
+        """False while nothing has a deadline, so that an idle flow uses no CPU."""
+        return bool(self.traffic.requests) or any(
+            worker.deadline < math.inf for worker in self.workers.values()
+        )
+
+    # Requests
+
+    def _on_submit(self, event: ev.Submit) -> None:
+        request = event.request
+        if self.error:
+            request.error = self.error
+            self._out.append(ev.Finish(request))
+            return
+        if not request.plan.pools <= self._started:
+            self._start(sorted(request.plan.pools))
+        self.traffic.admit(request)
+        self._advance(request)
+
+    def _advance(self, request: Request) -> None:
+        if request in self.traffic.requests and self.traffic.advance(request):
+            self.traffic.retire(request)
+            self._out.append(ev.Finish(request))
+
+    def _abandon(self, request: Request, error: FlowrtError) -> None:
+        """Finish a request now. Its parcels are thrown away as they turn up."""
+        if request in self.traffic.requests:
+            request.error = error
+            self.traffic.retire(request)
+            self._out.append(ev.Finish(request))
+
+    def _halt(self, error: FlowrtError) -> None:
+        self.error = self.error or error
+        for request in list(self.traffic.requests):
+            self._abandon(request, self.error)
+
+    # Heads
+
+    def _dispatch(self) -> None:
+        # Lanes that wait for fuller batches go last, once it is known what else is running.
+        for lane in sorted(self.traffic.waiting, key=_batch_wait):
+            while lane.queue:
+                head = lane.queue[0]
+                if head.request.error:
+                    self.traffic.track(lane.pop(), -1)
+                elif (worker := lane.free_worker(head.suspect)) and not self._holds_back(lane):
+                    self._send(worker, self._fill(lane))
+                else:
+                    break
+            if not lane.queue:
+                del self.traffic.waiting[lane]
+
+    def _holds_back(self, lane: Lane) -> bool:
+        pool, head = lane.pool, lane.queue[0]
+        if self.traffic.held[pool.name] > self.share and not self.traffic.is_urgent(head):
+            return True
+        if not pool.batch_wait or head.suspect or lane.queued_rows >= pool.batch_size:
+            return False
+        return self._now - head.queued_at < pool.batch_wait and any(
+            self.stats[name].running for name, other in self.pools.items() if not other.batch_wait
+        )
+
+    def _fill(self, lane: Lane) -> list[Parcel]:
+        """Take the next task off a queue: several small parcels, or part of a large one."""
+        parcels: list[Parcel] = []
+        room = grain = lane.room()
+        nbytes = 0
+        while lane.queue and grain - room < lane.pool.batch_size and room and nbytes < TASK_BYTES:
+            head = lane.queue[0]
+            size = len(head.piece.rows)
+            if parcels and not _can_share_task(parcels[0], head):
+                break
+            if size <= room:
+                parcels.append(lane.pop())
+                room -= size
+                nbytes += head.piece.batch.nbytes
+            elif parcels and not lane.pool.batched:
+                break
+            else:
+                # Halving keeps the cost of cutting up a large parcel near linear.
+                cut = room + (size - room) // grain // 2 * grain
+                for part in self.traffic.divide(lane.pop(), [range(cut), range(cut, size)]):
+                    lane.push(part)
+        return parcels
+
+    def _send(self, worker: Worker, parcels: list[Parcel]) -> None:
+        number = next(self._ids)
+        task = Task(parcels, sum([len(parcel.piece.rows) for parcel in parcels]), self._now)
+        worker.tasks[number] = task
+        worker.lane.stats.running += task.rows
+        if len(worker.tasks) == 1:
+            self._extend(worker)
+        batches = [parcel.piece.batch for parcel in parcels]
+        self._out.append(ev.Send(worker.id, number, _call(parcels[0]), batches))
+
+    # Tails
+
+    def _claim(self, worker_id: int, number: int) -> tuple[Lane, Task] | None:
+        """Return a task's credit. A repeated reply, or one from a replaced worker, finds none."""
+        worker = self.workers.get(worker_id)
+        if worker is None or number not in worker.tasks:
+            return None
+        task = worker.tasks.pop(number)
+        worker.lane.stats.running -= task.rows
+        worker.lane.deaths_in_a_row = 0
+        self._extend(worker)
+        return worker.lane, task
+
+    def _on_done(self, event: ev.Done) -> None:
+        if not (claimed := self._claim(event.worker, event.task)):
+            return
+        lane, task = claimed
+        rows = nbytes = 0
+        for parcel, part in zip(task.parcels, event.parts):
+            rows += part.done
+            nbytes += part.batch.nbytes if part.batch else 0
+            if not parcel.request.error:
+                self._forward(lane, parcel, part, task.sent_at)
+            self.traffic.track(parcel, -1)
+        for parcel in task.parcels[len(event.parts) :]:
+            self.traffic.requeue(lane, parcel)
+        lane.stats.busy_seconds += event.seconds
+        lane.measure(rows, event.seconds, nbytes)
+        for parcel in task.parcels:
+            self._advance(parcel.request)
+
+    def _forward(self, lane: Lane, parcel: Parcel, part: ev.Part, sent_at: float) -> None:
+        request, piece = parcel.request, parcel.piece
+        size, rows, batch = len(piece.rows), piece.rows, part.batch
+        if part.done < size:
+            self.traffic.put(lane, parcel.split([range(part.done, size)])[0])
+        if part.outcomes or part.done < size:
+            for index, outcome in part.outcomes.items():
+                if outcome.kind == "transient":
+                    alone = parcel.split([[index]])[0]
+                    self.traffic.track(alone, 1)
+                    self._retry(lane, alone, outcome)
+                else:
+                    self.traffic.end_rows(
+                        request, [rows[index]], outcome._replace(pod=lane.pool.name)
+                    )
+            passed = [index for index in range(part.done) if index not in part.outcomes]
+            if not passed:
+                return
+            rows, batch = [rows[index] for index in passed], batch or piece.batch.take(passed)
+        stage = request.plan.stages[parcel.stage]
+        if stage.counted:
+            lane.stats.done += len(rows)
+        route = piece.route
+        if request.trace:
+            route += _hops(lane, stage.name, sent_at - parcel.queued_at, self._now - sent_at)
+        output = Piece(rows, batch or piece.batch, lane.pool.name, route)
+        self.traffic.emit(request, parcel.stage, output)
+
+    # Failures
+
+    def _on_raised(self, event: ev.Raised) -> None:
+        if not (claimed := self._claim(event.worker, event.task)):
+            return
+        lane, task = claimed
+        for parcel in task.parcels:
+            if event.outcome.kind == "transient":
+                self._retry(lane, parcel, event.outcome)
+            elif task.rows == 1:
+                self._fail(lane, parcel, event.outcome)
+            else:
+                self._isolate(lane, parcel, pieces=2)
+        for parcel in task.parcels:
+            self._advance(parcel.request)
+
+    def _retry(self, lane: Lane, parcel: Parcel, outcome: Outcome) -> None:
+        if parcel.retries < lane.pool.retries:
+            delay = max(min(FIRST_BACKOFF * 2**parcel.retries, MAX_BACKOFF), outcome.retry_after)
+            parcel.retries += 1
+            lane.stats.retried += len(parcel.piece.rows)
+            heapq.heappush(self._backing_off, (self._now + delay, next(self._ids), lane, parcel))
+        elif len(parcel.piece.rows) > 1:
+            self._isolate(lane, parcel, pieces=2)
+        else:
+            reason = f"{outcome.reason} (tried {parcel.retries + 1} times)"
+            self._fail(lane, parcel, Outcome("failed", reason))
+
+    def _fail(self, lane: Lane, parcel: Parcel, outcome: Outcome) -> None:
+        if not parcel.request.error:
+            named = outcome._replace(pod=lane.pool.name)
+            self.traffic.end_rows(parcel.request, parcel.piece.rows, named)
+        self.traffic.track(parcel, -1)
+
+    def _isolate(self, lane: Lane, parcel: Parcel, pieces: int) -> None:
+        size = len(parcel.piece.rows)
+        step = math.ceil(size / pieces)
+        parcel.suspect = True
+        groups = [range(start, min(start + step, size)) for start in range(0, size, step)]
+        for part in self.traffic.divide(parcel, groups):
+            self.traffic.requeue(lane, part)
+
+    # Workers
+
+    def _start(self, pools: Sequence[str]) -> None:
+        for name in pools:
+            if name not in self._started and not self.error:
+                self._started.add(name)
+                pool = self.pools[name]
+                for shard, replica in itertools.product(range(pool.shards), range(pool.replicas)):
+                    self._spawn(self.lanes[name, shard], replica)
+
+    def _spawn(self, lane: Lane, replica: int) -> Worker:
+        deadline = self._now + (lane.pool.timeout_ready or math.inf)
+        worker = Worker(next(self._ids), lane, replica, deadline)
+        self.workers[worker.id] = worker
+        lane.workers.append(worker)
+        self._out.append(ev.Spawn(worker.id, lane.pool.name, lane.shard, replica))
+        return worker
+
+    def _on_ready(self, event: ev.Ready) -> None:
+        if (worker := self.workers.get(event.worker)) and not worker.ready:
+            worker.ready = True
+            worker.lane.stats.ready += 1
+            self._extend(worker)
+
+    def _on_alive(self, event: ev.Alive) -> None:
+        if (worker := self.workers.get(event.worker)) and worker.ready:
+            self._extend(worker, event.wait)
+
+    def _extend(self, worker: Worker, wait: float = 0.0) -> None:
+        timeout = worker.lane.pool.timeout if worker.tasks else None
+        worker.deadline = self._now + wait + ALIVE_INTERVAL + (timeout or math.inf)
+
+    def _on_tick(self, event: ev.Tick) -> None:
+        while self._backing_off and self._backing_off[0][0] <= self._now:
+            _, _, lane, parcel = heapq.heappop(self._backing_off)
+            self.traffic.requeue(lane, parcel)
+        for worker in [each for each in self.workers.values() if each.deadline <= self._now]:
+            pool = worker.lane.pool
+            if worker.ready:
+                reason = f"timed out after {pool.timeout:g} s (the pod's `timeout`)"
+            else:
+                reason = f"was not ready after {pool.timeout_ready:g} s (the pod's `timeout_ready`)"
+            self._replace(worker, reason, "", timed_out=True)
+
+    def _on_lost(self, event: ev.Lost) -> None:
+        if worker := self.workers.get(event.worker):
+            self._replace(worker, event.reason, event.log, timed_out=False)
+
+    def _replace(self, worker: Worker, reason: str, log: str, timed_out: bool) -> None:
+        lane, stats = worker.lane, worker.lane.stats
+        del self.workers[worker.id]
+        lane.workers.remove(worker)
+        stats.ready -= worker.ready
+        self._out.append(ev.Kill(worker.id))
+        rows = sum(task.rows for task in worker.tasks.values())
+        stats.running -= rows
+        lane.deaths_in_a_row += 1
+        failed_starts = 0 if worker.ready else worker.failed_starts + 1
+        tail = f"\nIts last output:\n{log}" if log else ""
+        if failed_starts >= (1 if timed_out else MAX_FAILED_STARTS):
+            self._halt(RunError(f"{lane.pool.name} cannot start: its worker {reason}{tail}"))
+        elif lane.deaths_in_a_row >= (MAX_DEATHS if stats.done else MAX_DEATHS_AT_FIRST):
+            self._halt(RunError(f"{lane.pool.name} keeps dying: its worker {reason}{tail}"))
+        elif not self.error:
+            stats.restarts += 1
+            self._spawn(lane, worker.replica).failed_starts = failed_starts
+        parcels = [parcel for task in worker.tasks.values() for parcel in task.parcels]
+        for parcel in parcels:
+            parcel.lone_crashes += rows == 1
+            # One crash may be somebody's `kill`, so a document gets a second chance.
+            if rows == 1 and (timed_out or parcel.lone_crashes > 1):
+                self._fail(lane, parcel, Outcome("failed", f"the worker {reason}"))
+            else:
+                # Each round of splitting costs a whole timeout, so that takes only one round.
+                self._isolate(lane, parcel, pieces=rows if timed_out else 16)
+        for parcel in parcels:
+            self._advance(parcel.request)
+
+
+def _batch_wait(lane: Lane) -> float:
+    return lane.pool.batch_wait
+
+
+def _call(parcel: Parcel) -> str:
+    return parcel.request.plan.stages[parcel.stage].call
+
+
+def _can_share_task(first: Parcel, other: Parcel) -> bool:
+    return not (first.suspect or other.suspect or other.request.error) and (
+        _call(first) == _call(other)
+    )
+
+
+def _hops(lane: Lane, name: str, waited: float, seconds: float) -> tuple[Hop, ...]:
+    if lane.pool.shards == 1:
+        return (Hop(name, waited, seconds),)
+    return Hop(f"{name}-head"), Hop(f"{name}-{lane.shard}", waited, seconds)

@@ -1,0 +1,94 @@
+"""The head of one shard of a pod: a queue, its workers, and how large their tasks should be."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from dataclasses import dataclass, field
+
+from flowrt.routing.plan import Pool
+from flowrt.routing.request import Parcel
+
+# A task should take about this long and return about this much, so that replicas share a
+# request and a stage that inflates its input answers in parts.
+TASK_SECONDS = 0.25
+TASK_BYTES = 8 << 20
+MAX_TASK_ROWS = 5000
+
+
+@dataclass
+class PodStats:
+    """Counts of documents. `queued` and `running` are gauges; the rest only grow."""
+
+    workers: int
+    ready: int = 0
+    queued: int = 0
+    running: int = 0
+    done: int = 0
+    failed: int = 0
+    dropped: int = 0
+    retried: int = 0
+    restarts: int = 0
+    busy_seconds: float = 0.0
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    parcels: list[Parcel]
+    rows: int
+    sent_at: float
+
+
+@dataclass(eq=False)
+class Worker:
+    id: int
+    lane: Lane
+    replica: int
+    deadline: float
+    ready: bool = False
+    failed_starts: int = 0
+    tasks: dict[int, Task] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Lane:
+    pool: Pool
+    shard: int
+    stats: PodStats
+    workers: list[Worker] = field(default_factory=list)
+    queue: list[Parcel] = field(default_factory=list)
+    queued_rows: int = 0
+    # Rows per task. It starts at one, since nothing is known about the executor's cost.
+    grain: int = 1
+    deaths_in_a_row: int = 0
+
+    def push(self, parcel: Parcel) -> None:
+        heapq.heappush(self.queue, parcel)
+        self._count(len(parcel.piece.rows))
+
+    def pop(self) -> Parcel:
+        parcel = heapq.heappop(self.queue)
+        self._count(-len(parcel.piece.rows))
+        return parcel
+
+    def _count(self, rows: int) -> None:
+        self.queued_rows += rows
+        self.stats.queued += rows
+
+    def free_worker(self, alone: bool) -> Worker | None:
+        """The least loaded worker with credit left. A suspect needs one to itself."""
+        best, load = None, 1 if alone else self.pool.concurrency
+        for worker in self.workers:
+            if worker.ready and len(worker.tasks) < load:
+                if any(task.parcels[0].suspect for task in worker.tasks.values()):
+                    continue
+                best, load = worker, len(worker.tasks)
+        return best
+
+    def room(self) -> int:
+        """How many rows the next task may hold."""
+        return self.pool.batch_size if self.pool.batched else self.grain
+
+    def measure(self, rows: int, seconds: float, nbytes: int) -> None:
+        fit = min(TASK_SECONDS / (seconds + 1e-9), TASK_BYTES / (nbytes + 1)) * rows
+        self.grain = max(1, min(math.floor(fit), self.grain * 16, MAX_TASK_ROWS))

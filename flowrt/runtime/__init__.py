@@ -1,0 +1,1 @@
+"""The gateway loop, the worker loop and the processes that they run in."""

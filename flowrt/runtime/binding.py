@@ -1,0 +1,145 @@
+"""A flow tied to a workspace: what each worker is told, and whether the two fit."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from flowrt.errors import UsageError
+from flowrt.routing.plan import Pool
+from flowrt.runtime.cores import usable_cores
+from flowrt.runtime.gateway import Deployment
+from flowrt.runtime.planner import is_encoder, is_indexer, pool_of
+from flowrt.runtime.worker import Setup
+from flowrt.spec.model import FlowSpec, PodSpec
+from flowrt.store import workspace as ws
+from flowrt.store.indexer import Indexer
+from flowrt.store.manifest import MANIFEST_FILE, Identity, Manifest, StoreEntry
+
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|DSN|URL", re.IGNORECASE)
+
+
+class Binding(contextlib.ExitStack):
+    """Opens the workspace only when an operation needs it, and holds the writer's lock."""
+
+    def __init__(self, spec: FlowSpec, workspace: Path) -> None:
+        super().__init__()
+        self.spec, self.workspace = spec, workspace
+        self.pods = {pod.name: pod for pod in spec.pods if pod.executor}
+        self.indexers = [pod for pod in self.pods.values() if is_indexer(pod)]
+        self.writers = [pod for pod in spec.pods if pod.stateful and not pod.options.read_only]
+        self._identities = {name: _identity(pod) for name, pod in self.pods.items()}
+        self._stores: Mapping[str, StoreEntry] = {}
+        if self.indexers and (workspace / MANIFEST_FILE).exists():
+            self._stores = Manifest.read(workspace).stores
+        cores, stored = usable_cores(), {name: s.shards for name, s in self._stores.items()}
+        self.pools = {name: pool_of(pod, cores, stored) for name, pod in self.pods.items()}
+        heavy = [self.pools[name] for name, pod in self.pods.items() if _is_heavy(pod)]
+        self._threads = max(1, cores // max(1, sum(p.shards * p.replicas for p in heavy)))
+        self.manifest: Manifest | None = None
+        self.is_writing = False
+
+    @property
+    def shape(self) -> str:
+        """A hash of all that decides what becomes of a document, and of nothing else."""
+        pods = [
+            (pod.name, pod.needs, pod.executor and pod.executor.fingerprint)
+            for pod in self.spec.pods
+            if not (pod.stateful and pod.options.read_only)
+        ]
+        return xxhash.xxh3_128_hexdigest(repr(pods).encode())
+
+    def deployments(self) -> dict[str, Deployment]:
+        return {name: self._deployment(pod, self.pools[name]) for name, pod in self.pods.items()}
+
+    def _deployment(self, pod: PodSpec, pool: Pool) -> Deployment:
+        assert pod.executor
+        recipe, options = pod.executor.recipe, pod.options
+        if options.read_only and pod.name in self._stores:
+            # A reader takes the settings that it leaves out from the workspace.
+            stored = self._stores[pod.name].identity
+            settings = {name: stored[name] for name in stored.keys() - {"class", "version"}}
+            recipe = replace(recipe, arguments=settings | dict(recipe.arguments))
+        feeder = self.pods.get(pod.needs[0])
+        context = {
+            "pod": pod.name,
+            "shards": pool.shards,
+            "threads": self._threads if _is_heavy(pod) else 1,
+            "read_only": options.read_only,
+            "workspace": str(self.workspace),
+            "fingerprint": pod.executor.fingerprint,
+            "upstream": feeder.executor.fingerprint if feeder and feeder.executor else "",
+        }
+        env = {**self.spec.env, **options.env}
+        setup = Setup(vars(recipe), context, pool.batch_size, env, list(sys.path))
+        return Deployment(pool, setup, options.memory_limit)
+
+    def open_for_writing(self) -> None:
+        if self.is_writing:
+            return
+        blocked = [pod for pod in self.spec.pods if pod.stateful and pod.options.read_only]
+        if any(map(is_indexer, blocked)) or (blocked and not self.writers):
+            raise UsageError(
+                f"{blocked[0].place}: `{blocked[0].name}` is `read_only`, so this flow cannot "
+                "write. Use an index flow, or remove `read_only`."
+            )
+        variables = {k: v for k, v in self.spec.variables.items() if not _SECRET.search(k)}
+        wanted = Manifest(
+            str(self.spec.path),
+            variables,
+            {pod.name: self._store(pod, self._identities[pod.name]) for pod in self.indexers},
+            self._declared_encoders() if self.indexers else [],
+        )
+        with contextlib.ExitStack() as lock:
+            lock.callback(ws.WriteLock(self.workspace).close)
+            pods = list(self._identities.values())
+            self.manifest = ws.prepare_for_writing(self.workspace, wanted, pods)
+            self.push(lock.pop_all())
+        self.is_writing = True
+
+    def open_for_reading(self) -> None:
+        if self.manifest or not self.indexers:
+            return
+        if any(map(is_indexer, self.writers)):
+            self.open_for_writing()
+            return
+        manifest = Manifest.read(self.workspace)
+        for pod in self.indexers:
+            assert pod.executor
+            spelled = {"class", *pod.executor.recipe.arguments}
+            identity = {k: v for k, v in self._identities[pod.name].items() if k in spelled}
+            ws.check_store(self.workspace, manifest, pod.name, self._store(pod, identity))
+        for encoder in self._declared_encoders():
+            ws.check_encoder(self.workspace, manifest, encoder)
+        self.manifest = manifest
+
+    def note_embedding(self, name: str) -> None:
+        """A pod that makes vectors is an encoder, whether or not its class says so."""
+        if not (self.manifest and self.indexers and name in self.pods) or self.pods[name].stateful:
+            return
+        identity, pods = self._identities[name], list(self._identities.values())
+        if self.is_writing:
+            ws.admit_encoder(self.workspace, self.manifest, identity, pods)
+        else:
+            ws.check_encoder(self.workspace, self.manifest, identity)
+
+    def _declared_encoders(self) -> list[Identity]:
+        return [self._identities[name] for name, pod in self.pods.items() if is_encoder(pod)]
+
+    def _store(self, pod: PodSpec, identity: Identity) -> StoreEntry:
+        assert pod.executor and issubclass(pod.executor.cls, Indexer)
+        return StoreEntry(self.pools[pod.name].shards, pod.executor.cls.holds, identity)
+
+
+def _identity(pod: PodSpec) -> dict[str, Any]:
+    assert pod.executor
+    return dict(pod.executor.identity)
+
+
+def _is_heavy(pod: PodSpec) -> bool:
+    return pod.executor is not None and pod.executor.cls.heavy

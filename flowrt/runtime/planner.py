@@ -1,0 +1,178 @@
+"""From a flow's pods to the pools and plans that the routing core runs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal
+
+from flowrt.executor import Encoder
+from flowrt.routing.plan import Plan, Pool, Stage
+from flowrt.spec.model import GATEWAY, FlowSpec, PodSpec
+from flowrt.store.indexer import Indexer
+
+MAX_AUTO_REPLICAS = 16
+WRITE_BATCH_WAIT = 0.2
+
+Operation = Literal["map", "index", "delete", "search"]
+
+
+def is_indexer(pod: PodSpec) -> bool:
+    """Whether the pod keeps versions in the workspace, as opposed to writing outside it."""
+    return pod.executor is not None and issubclass(pod.executor.cls, Indexer)
+
+
+def is_encoder(pod: PodSpec) -> bool:
+    return pod.executor is not None and issubclass(pod.executor.cls, Encoder)
+
+
+def pool_of(pod: PodSpec, cores: int, stored_shards: Mapping[str, int]) -> Pool:
+    assert pod.executor
+    cls, options = pod.executor.cls, pod.options
+    shards = options.shards or stored_shards.get(pod.name, 1)
+    replicas = min(cores, MAX_AUTO_REPLICAS) if options.replicas == "auto" else options.replicas
+    if not pod.broadcasts:
+        shards, replicas = 1, shards * replicas
+    writes = pod.stateful and not options.read_only
+    if writes and is_indexer(pod):
+        replicas = 1
+    timeout = cls.default_timeout if options.timeout is None else options.timeout
+    return Pool(
+        pod.name,
+        shards,
+        replicas,
+        batch_size=options.batch_size or cls.default_batch_size,
+        batch_wait=WRITE_BATCH_WAIT * writes if options.batch_wait is None else options.batch_wait,
+        batched=cls.level == "documents" and (pod.stateful or cls.overrides("process_batch")),
+        timeout=timeout if timeout > 0 else None,
+        timeout_ready=options.timeout_ready / 1000 if options.timeout_ready > 0 else None,
+        retries=options.retries,
+    )
+
+
+class Planner:
+    """Builds the plan of one operation.
+
+    With `look_up`, indexers are first asked for what they know: in a write, the vectors that
+    need no encoding; in a search, the statistics that span shards.
+    """
+
+    def __init__(
+        self, spec: FlowSpec, pools: Mapping[str, Pool], operation: Operation, look_up: bool
+    ) -> None:
+        self.spec, self.pools, self.operation, self.look_up = spec, pools, operation, look_up
+        self.stages = [Stage(GATEWAY)]
+        self.outside_writers: list[int] = []
+
+    def plan(self) -> Plan:
+        output = {GATEWAY: 0}
+        for pod in self.spec.pods:
+            needs = tuple(dict.fromkeys(output[name] for name in pod.needs))
+            output[pod.name] = self._add_pod(pod, self._join(pod.name, needs))
+        if self.operation in ("map", "search"):
+            return Plan(tuple(self.stages), returns=True)
+        return Plan(self._for_writing(), returns=False)
+
+    def _add(self, stage: Stage) -> int:
+        self.stages.append(stage)
+        return len(self.stages) - 1
+
+    def _add_pod(self, pod: PodSpec, source: int) -> int:
+        if pod.executor is None:
+            return source
+        if not pod.stateful:
+            return self._add_stateless(pod, source)
+        if self.operation == "search":
+            if not pod.executor.cls.overrides("search"):
+                return source
+            if self.look_up and _offers(pod, "survey") and self.pools[pod.name].shards > 1:
+                source = self._broadcast(pod, source, "survey", counted=False)
+            return self._broadcast(pod, source, "search", cut=not pod.reduced_later)
+        # An indexer hears of no delete: the ledger retires its versions.
+        skipped = self.operation == "delete" and is_indexer(pod)
+        if self.operation == "map" or pod.options.read_only or skipped:
+            return source
+        shard = 0 if self.pools[pod.name].shards == 1 else None
+        stage = self._add(Stage(pod.name, (source,), pod.name, self.operation, shard))
+        if not is_indexer(pod):
+            self.outside_writers.append(stage)
+        return stage
+
+    def _add_stateless(self, pod: PodSpec, source: int) -> int:
+        if self.operation == "delete":
+            return source
+        if self.operation == "search":
+            return self._broadcast(pod, source, "search", cut=not pod.reduced_later)
+        if self.operation == "index" and self.look_up and is_encoder(pod):
+            # Only an indexer right behind the encoder holds vectors just as it made them.
+            for indexer in self.spec.pods:
+                if indexer.needs == (pod.name,) and _offers(indexer, "recall"):
+                    source = self._broadcast(indexer, source, "recall", counted=False)
+        return self._broadcast(pod, source, "process")
+
+    def _broadcast(
+        self, pod: PodSpec, source: int, call: str, cut: bool = False, counted: bool = True
+    ) -> int:
+        parts = tuple(
+            self._add(Stage(pod.name, (source,), pod.name, call, n, counted=counted and not n))
+            for n in range(self.pools[pod.name].shards)
+        )
+        if len(parts) == 1:
+            return parts[0]
+        return self._add(Stage(f"{pod.name}-tail", parts, base=source, cut=cut))
+
+    def _join(self, name: str, needs: tuple[int, ...]) -> int:
+        if len(needs) == 1:
+            return needs[0]
+        fork = max(set.intersection(*map(self._dominators, needs)))
+        return self._add(Stage(name, needs, base=fork))
+
+    def _dominators(self, index: int) -> set[int]:
+        """The stages that every path from the gateway to this one passes through."""
+        found = {index}
+        while index:
+            stage = self.stages[index]
+            index = stage.needs[0] if stage.pool else stage.base
+            found.add(index)
+        return found
+
+    def _for_writing(self) -> tuple[Stage, ...]:
+        """Drop joins that nobody reads, and hold outside writes until the rest has passed."""
+        stages = self.stages
+        descendants = Plan(tuple(stages), returns=False).descendants
+        behind_writers = set[int]().union(*(descendants[each] for each in self.outside_writers))
+        gates = tuple(
+            index
+            for index, stage in enumerate(stages)
+            if stage.call == "process" and stage.pool and index not in behind_writers
+        )
+        for index in self.outside_writers:
+            upstream = all(index in descendants[gate] for gate in gates)
+            stages[index] = replace(stages[index], after=() if upstream else gates)
+        useful = [
+            index
+            for index in range(len(stages))
+            if not index or any(stages[each].pool for each in (index, *descendants[index]))
+        ]
+        useful.sort(key=lambda index: index in behind_writers or index in self.outside_writers)
+        new = {old: position for position, old in enumerate(useful)}
+        return tuple(
+            replace(
+                stages[old],
+                needs=tuple(new[each] for each in stages[old].needs),
+                after=tuple(new[each] for each in stages[old].after),
+                base=new[stages[old].base],
+            )
+            for old in useful
+        )
+
+
+def _offers(pod: PodSpec, call: str) -> bool:
+    return is_indexer(pod) and pod.executor is not None and hasattr(pod.executor.cls, call)
+
+
+def call_every_shard(pools: list[Pool], call: str) -> Plan:
+    stages = [
+        Stage(pool.name, (0,), pool.name, call, shard, counted=False)
+        for pool in pools
+        for shard in range(pool.shards)
+    ]
+    return Plan((Stage(GATEWAY), *stages), returns=False)

@@ -1,0 +1,65 @@
+"""The read path: pin a commit, route the queries, and cut out the page that was asked for."""
+
+from collections.abc import Callable, Sequence
+
+from flowrt.batch import Batch
+from flowrt.document import Document
+from flowrt.errors import DocumentError, UsageError
+from flowrt.query import Query
+from flowrt.routing.plan import Plan
+from flowrt.routing.request import Request
+from flowrt.runtime.gateway import Gateway
+from flowrt.runtime.trace import is_tracing, log_routes
+from flowrt.store.timeline import ReadPoints
+
+
+class Search:
+    """One request of queries. `on_done` is called once, in the gateway's thread."""
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        plan: Plan,
+        points: ReadPoints | None,
+        docs: Sequence[Document],
+        query: Query,
+        on_done: Callable[["Search"], None],
+        trace: bool = False,
+    ) -> None:
+        self._gateway, self._points, self._query, self._on_done = gateway, points, query, on_done
+        self._ids = [doc.id for doc in docs]
+        self._commit = points.pin() if points else 0
+        options = {**vars(query), "commit": self._commit}
+        try:
+            batch = Batch.of([doc.copy(parameters=doc.parameters | options) for doc in docs])
+        except (TypeError, ValueError) as error:
+            self._release()
+            raise UsageError(f"this query cannot be sent: {error}") from None
+        self.request = Request(plan, batch, self._finish, trace or is_tracing())
+        gateway.submit(self.request)
+
+    def cancel(self) -> None:
+        self._gateway.cancel(self.request)
+
+    def _release(self) -> None:
+        if self._points:
+            self._points.release(self._commit)
+
+    def _finish(self, request: Request) -> None:
+        self._release()
+        self._on_done(self)
+
+    def answers(self) -> list[Document]:
+        """Each query with its page of matches. A query that a pod dropped has none."""
+        request = self.request
+        if request.error:
+            raise request.error
+        log_routes(request)
+        answers = request.results()
+        for row, (kind, reason, pod, _) in sorted(request.outcomes.items()):
+            if kind != "dropped":
+                raise DocumentError(self._ids[row], pod, reason, kind == "permanent")
+            answers.insert(row, request.batch.documents()[row])
+        for answer in answers:
+            answer.matches = answer.matches[self._query.offset : self._query.end]
+        return answers

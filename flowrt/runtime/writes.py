@@ -1,0 +1,29 @@
+"""A write, and how it ended."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from flowrt.document import Document, Outcome
+
+Status = Literal["indexed", "unchanged", "dropped", "deleted", "absent", "failed", "known"]
+
+
+@dataclass(slots=True)
+class Write:
+    doc: Document
+    action: Literal["index", "delete"] = "index"
+    # The input that the document belongs to, and its place there, such as `notes.jsonl:12`.
+    input: str = ""
+    origin: str = ""
+    # Set when the source could not read the document. It becomes a dead letter.
+    unreadable: Outcome | None = None
+
+
+class Result(NamedTuple):
+    """`known` is a permanent failure of an earlier run, which was not tried again."""
+
+    status: Status
+    pod: str = ""
+    error: str = ""
+    # Whether the key had a live document before this write.
+    existed: bool = False

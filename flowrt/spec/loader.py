@@ -1,0 +1,134 @@
+"""Read a flow file, and report all of its mistakes at once."""
+
+import graphlib
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from flowrt.errors import FlowError, Problem, UsageError, suggest
+from flowrt.spec.model import GATEWAY, FlowSpec, PodSpec
+from flowrt.spec.schema import MAX_PODS, FlowFile, FlowOptions, PodDefaults, PodOptions
+from flowrt.spec.source import Place, Source
+from flowrt.spec.uses import located, python_files, resolve
+from flowrt.spec.variables import Variables
+
+Entry = tuple[PodOptions, Place]
+
+
+def load_spec(
+    path: str | os.PathLike[str],
+    variables: Mapping[str, object] | None = None,
+    fallback: Mapping[str, str] | None = None,
+) -> FlowSpec:
+    """A variable comes from `variables`, else the environment, else `fallback`."""
+    if not Path(path).is_file():
+        raise UsageError(f"the flow {path} does not exist. `flowrt init` creates the shipped ones.")
+    problems: list[Problem] = []
+    source = Source(Path(path), Variables(variables or {}, fallback or {}), problems)
+    root = Place(source)
+    if not isinstance(source.value, dict) or not source.value.get("pods"):
+        root.validate(FlowFile, source.value, pods=[])
+        root.report("a flow needs at least one pod under `pods`")
+        raise FlowError(problems)
+    file = root.validate(FlowFile, source.value | {"pods": [], "with": None})
+    options = root["with"].validate(FlowOptions, source.value.get("with"))
+    entries = _entries(source.value["pods"], root["pods"], options)
+    needs = _wire(entries)
+    modules = python_files(options.py_modules, root["with"]["py_modules"])
+    pods = {name: _pods(name, *entries[name], needs[name], modules) for name in entries}
+    order = _sorted(entries, needs)
+    if problems:
+        raise FlowError(problems)
+    inputs = {name: _input(value, root) for name, value in file.inputs.items()}
+    flat = _flatten([pods[name] for name in order], order)
+    return FlowSpec(source.path, options, flat, inputs, file.env, source.variables.given)
+
+
+def _flatten(chains: list[list[PodSpec]], names: list[str]) -> tuple[PodSpec, ...]:
+    """Whoever needs a pod takes the output of the end of its chain."""
+    ends = {name: chain[-1].name for name, chain in zip(names, chains)}
+    for chain in chains:
+        chain[0] = replace(chain[0], needs=tuple(ends.get(each, each) for each in chain[0].needs))
+    return tuple(pod for chain in chains for pod in chain)
+
+
+def _input(value: str, place: Place) -> str:
+    return value if "://" in value else str(place.path(value))
+
+
+def _entries(pods: Any, place: Place, flow: FlowOptions) -> dict[str, Entry]:
+    if not isinstance(pods, list | dict) or len(pods) > MAX_PODS:
+        place.report(f"`pods` must be a list or a mapping of at most {MAX_PODS} pods")
+        return {}
+    inherited = flow.model_fields_set & PodDefaults.model_fields.keys() - {"py_modules"}
+    defaults = {name: getattr(flow, name) for name in inherited}
+    entries: dict[str, Entry] = {}
+    for step, pod in pods.items() if isinstance(pods, dict) else enumerate(pods):
+        if isinstance(pod, dict | None):
+            named = {"name": step} if isinstance(step, str) else {}
+            pod = defaults | named | (pod or {})
+        options = place[step].validate(PodOptions, pod)
+        name = options.name or f"pod{len(entries)}"
+        if name in entries or name == GATEWAY:
+            place[step]["name"].report(f"the name `{name}` is taken; give this pod another")
+        else:
+            entries[name] = options, place[step]
+    return entries
+
+
+def _wire(entries: dict[str, Entry]) -> dict[str, tuple[str, ...]]:
+    needs: dict[str, tuple[str, ...]] = {}
+    previous, all_known = GATEWAY, True
+    for name, (options, place) in entries.items():
+        wanted = dict.fromkeys(options.needs or [previous])
+        for other in [each for each in wanted if each not in entries and each != GATEWAY]:
+            hint = suggest(other, {*entries, GATEWAY} - {name})
+            place["needs"].report(f"`{name}` needs `{other}`, which is no pod. {hint}")
+            del wanted[other]
+            all_known = False
+        needs[name], previous = tuple(wanted), name
+    consumed = {other for wanted in needs.values() for other in wanted}
+    for name, (_, place) in entries.items():
+        if all_known and name not in consumed and name != previous:
+            join = f"{{name: join, needs: [{name}, {previous}]}}"
+            place.report(f"nothing consumes `{name}`. End the flow with a join: `{join}`")
+    return needs
+
+
+def _sorted(entries: dict[str, Entry], needs: dict[str, tuple[str, ...]]) -> list[str]:
+    try:
+        order = list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        cycle = error.args[1]
+        entries[cycle[0]][1]["needs"].report(f"pods need each other: {' -> '.join(cycle)}")
+        return []
+    order = [name for name in order if name != GATEWAY]
+    written = list(entries)
+    in_order = all(set(needs[name]) <= {GATEWAY, *written[:n]} for n, name in enumerate(written))
+    return written if in_order else order
+
+
+def _pods(
+    name: str, options: PodOptions, place: Place, needs: tuple[str, ...], modules: list[str]
+) -> list[PodSpec]:
+    """A pod, between its `uses_before` and `uses_after`."""
+    modules = modules + python_files(options.py_modules, place["py_modules"])
+    arguments = located(options.with_, place["with"])
+    executor = resolve(options.uses, place["uses"], arguments, modules, options.version)
+    single = options.model_copy(
+        update={"shards": None, "replicas": 1, "polling": "ANY", "batch_size": None}
+    )
+    before, after = (
+        resolve(uses, place[key], {}, modules, options.version) if uses else None
+        for key, uses in (("uses_before", options.uses_before), ("uses_after", options.uses_after))
+    )
+    pods = []
+    if before:
+        pods.append(PodSpec(f"{name}.before", needs, before, single, str(place)))
+        needs = (f"{name}.before",)
+    pods.append(PodSpec(name, needs, executor, options, str(place), after is not None))
+    if after:
+        pods.append(PodSpec(f"{name}.after", (name,), after, single, str(place)))
+    return pods

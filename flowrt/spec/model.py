@@ -1,0 +1,78 @@
+"""A flow once it is checked: every name resolved, every default filled in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flowrt.errors import UsageError, suggest
+from flowrt.executor import Executor
+from flowrt.loading import Recipe
+from flowrt.spec.schema import FlowOptions, PodOptions
+
+GATEWAY = "gateway"
+
+
+@dataclass(frozen=True)
+class ExecutorSpec:
+    cls: type[Executor]
+    recipe: Recipe
+    # The class and the arguments that decide its results. Workspaces store it.
+    identity: Mapping[str, Any]
+    # A hash of the identity and, for a user's executor, of its source.
+    fingerprint: str
+
+    @property
+    def stateful(self) -> bool:
+        return self.cls.overrides("index")
+
+
+@dataclass(frozen=True)
+class PodSpec:
+    """A pod with no executor only joins what it needs."""
+
+    name: str
+    needs: tuple[str, ...]
+    executor: ExecutorSpec | None
+    options: PodOptions
+    place: str
+    # Set on a pod whose `uses_after` takes the place of the top-k cut.
+    reduced_later: bool = False
+
+    @property
+    def stateful(self) -> bool:
+        return self.executor is not None and self.executor.stateful
+
+    @property
+    def broadcasts(self) -> bool:
+        """Whether each shard sees each query. Otherwise shards are only replicas."""
+        return self.stateful or self.options.polling != "ANY"
+
+
+@dataclass(frozen=True)
+class FlowSpec:
+    """`pods` is in topological order, and the last one feeds the reply."""
+
+    path: Path
+    options: FlowOptions
+    pods: tuple[PodSpec, ...]
+    inputs: Mapping[str, str]
+    env: Mapping[str, str]
+    variables: Mapping[str, str]
+
+    def read_only(self) -> "FlowSpec":
+        """The same flow, with writes blocked in every pod."""
+        blocked = {"read_only": True}
+        pods = (replace(pod, options=pod.options.model_copy(update=blocked)) for pod in self.pods)
+        return replace(self, pods=tuple(pods))
+
+    def until(self, name: str) -> "FlowSpec":
+        """The flow up to one pod, without the branches that do not lead there."""
+        names = [pod.name for pod in self.pods]
+        if name not in names:
+            raise UsageError(f"the flow has no pod `{name}`. {suggest(name, names)}")
+        wanted = {name}
+        for pod in reversed(self.pods):
+            if pod.name in wanted:
+                wanted.update(pod.needs)
+        return replace(self, pods=tuple(pod for pod in self.pods if pod.name in wanted))

@@ -1,0 +1,113 @@
+"""Read a workspace directly, with no flow and no worker."""
+
+import contextlib
+import heapq
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowrt.document import Document, Key, owner
+from flowrt.errors import UsageError, WorkspaceError
+from flowrt.store.ledger import Failure, Ledger
+from flowrt.store.manifest import FORMAT, Manifest, spell
+from flowrt.store.shard import Shard
+from flowrt.store.timeline import ReadPoints, Timeline
+from flowrt.store.workspace import shard_folders
+
+
+class Catalog(contextlib.ExitStack):
+    """A context manager. It sees the commit that was the latest when it was opened."""
+
+    def __init__(self, workspace: Path) -> None:
+        super().__init__()
+        self.workspace = workspace
+        self.manifest = Manifest.read(workspace)
+        with contextlib.ExitStack() as opened:
+            self.commit = opened.enter_context(contextlib.closing(ReadPoints(workspace))).pin()
+            self.ledger = opened.enter_context(contextlib.closing(Ledger(workspace)))
+            self.timeline = opened.enter_context(contextlib.closing(Timeline(workspace)))
+            self.stores = {
+                name: [
+                    opened.enter_context(contextlib.closing(Shard(folder)))
+                    for folder in shard_folders(workspace, name, store)
+                ]
+                for name, store in self.manifest.stores.items()
+            }
+            self.push(opened.pop_all())
+
+    def shards_holding(self, kind: str) -> list[Shard]:
+        """The shards of the first store of "documents" or of "chunks", if there is one."""
+        names = [name for name, store in self.manifest.stores.items() if store.holds == kind]
+        return self.stores[names[0]] if names else []
+
+    def status(self) -> dict[str, Any]:
+        collections = self.ledger.count_documents()
+        stores = {name: [self._count(each) for each in self.stores[name]] for name in self.stores}
+        return {
+            "documents": sum(collections.values()),
+            "chunks": sum(shard["chunks"] for shards in stores.values() for shard in shards),
+            "failed": self.ledger.count_failures(),
+            "shards": len(self.shards_holding("chunks") or self.shards_holding("documents")),
+            "collections": collections,
+            "stores": stores,
+            "encoders": [spell(each) for each in self.manifest.encoders],
+            "flow": self.manifest.flow,
+            "format": FORMAT,
+        }
+
+    def _count(self, shard: Shard) -> dict[str, int]:
+        rows = shard.db.stream("SELECT version, chunks FROM records")
+        versions, chunks = np.fromiter(rows, np.dtype((np.int64, 2))).T
+        live = self.timeline.is_live(versions, self.commit)
+        return {
+            "documents": int(live.sum()),
+            "chunks": int(chunks[live].sum()),
+            "bytes": sum(_size(path) for path in shard.folder.iterdir()),
+        }
+
+    def documents(self, media: bool = False) -> Iterator[Document]:
+        """The live documents, in the order in which they were written."""
+        if not (shards := self.shards_holding("documents")):
+            raise WorkspaceError(
+                f"{self.workspace} keeps no whole documents: its flow has no DocumentIndexer"
+            )
+        live = self.timeline.live_at(self.commit)
+        for doc in heapq.merge(*(each.scan(media) for each in shards), key=lambda d: d.version):
+            if doc.version < len(live) and live[doc.version]:
+                yield doc
+
+    def key_of(self, id: str, collection: str | None) -> Key:
+        found = self.ledger.collections_of(id)
+        if collection is not None:
+            found = [each for each in found if each == collection]
+        if not found:
+            raise UsageError(f"there is no document with the id {id!r} in {self.workspace}")
+        if len(found) > 1:
+            raise UsageError(f"{id!r} is in the collections {found}; choose with --collection")
+        return found[0], id
+
+    def document(self, key: Key, media: bool = False) -> Document | None:
+        """The latest published version of a key, with its chunks."""
+        entry = self.ledger.entries([key]).get(key)
+        if entry is None or not entry.version:
+            return None
+        doc = Document(collection=key[0], id=key[1])
+        if shards := self.shards_holding("documents") or self.shards_holding("chunks"):
+            stored = shards[owner(key, len(shards))].documents([entry.version], media)
+            doc = stored.get(entry.version, doc)
+        if shards := self.shards_holding("chunks"):
+            doc.chunks = shards[owner(key, len(shards))].chunks_of(entry.version)
+        return doc
+
+    def failure(self, key: Key) -> Failure | None:
+        return self.ledger.failures_of([key]).get(key)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        # The writer has just replaced it.
+        return 0

@@ -1,0 +1,107 @@
+"""SQLite, set up the one way that every file in a workspace uses it."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from flowrt.errors import FatalError, WorkspaceError
+
+# Under SQLite's oldest limit on bound parameters.
+_GROUP = 900
+
+
+class Database:
+    """One connection. Failures of the disk or the file become errors that name the file."""
+
+    def __init__(self, path: Path, write: bool = False) -> None:
+        self.path = path
+        if not path.is_file():
+            raise WorkspaceError(f"{path} is missing. Restore the workspace, or index anew.")
+        with self._named_errors():
+            self.connection = _connect(path, "rw")
+            # FULL syncs the log at each commit; with less, a power cut can undo a commit.
+            self.connection.execute("PRAGMA synchronous=FULL" if write else "PRAGMA query_only=1")
+            self.connection.execute("PRAGMA fullfsync=1")
+            self.connection.execute("PRAGMA journal_size_limit=16777216")
+
+    @staticmethod
+    def create(path: Path, schema: str) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.closing(_connect(path, "rwc")) as connection:
+            connection.executescript(
+                "PRAGMA page_size=8192; PRAGMA auto_vacuum=INCREMENTAL; PRAGMA journal_mode=WAL;"
+                f"BEGIN; {schema}; COMMIT;"
+            )
+        sync(path.parent)
+
+    def rows(self, sql: str, *parameters: Any) -> list[Any]:
+        try:
+            return self.connection.execute(sql, parameters).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise self._named(error) from error
+
+    def value(self, sql: str, *parameters: Any) -> Any:
+        rows = self.rows(sql, *parameters)
+        return rows[0][0] if rows else None
+
+    def rows_in(self, sql: str, values: Sequence[Any], *parameters: Any) -> list[Any]:
+        """Run a query whose `IN ({})` takes any number of values, after `parameters`."""
+        found: list[Any] = []
+        for start in range(0, len(values), _GROUP):
+            group = values[start : start + _GROUP]
+            found += self.rows(sql.format(",".join("?" * len(group))), *parameters, *group)
+        return found
+
+    def stream(self, sql: str, *parameters: Any) -> Iterator[Any]:
+        with self._named_errors():
+            yield from self.connection.execute(sql, parameters)
+
+    @contextlib.contextmanager
+    def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
+        with self._named_errors():
+            self.connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            try:
+                yield self.connection
+                self.connection.commit()
+            finally:
+                self.connection.rollback()
+
+    def shrink(self) -> None:
+        """Give free pages back to the file system."""
+        with self._named_errors():
+            self.connection.executescript("PRAGMA incremental_vacuum")
+
+    def close(self) -> None:
+        self.connection.close()
+
+    @contextlib.contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            raise self._named(error) from error
+
+    def _named(self, error: sqlite3.DatabaseError) -> Exception:
+        name = getattr(error, "sqlite_errorname", "")
+        if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or "no such table" in str(error):
+            return WorkspaceError(f"{self.path} is damaged: {error}")
+        if isinstance(error, sqlite3.OperationalError):
+            return FatalError(f"{self.path}: {error}")
+        return ValueError(str(error))
+
+
+def _connect(path: Path, mode: str) -> sqlite3.Connection:
+    uri = f"{path.absolute().as_uri()}?mode={mode}"
+    return sqlite3.connect(uri, 30, isolation_level=None, check_same_thread=False, uri=True)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

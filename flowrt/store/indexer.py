@@ -1,0 +1,77 @@
+"""The base of executors that keep their data in the workspace, under its commit point."""
+
+import fcntl
+import os
+from time import monotonic
+from typing import ClassVar, Literal
+
+from flowrt.document import Document
+from flowrt.errors import FatalError
+from flowrt.executor import Context, Executor
+from flowrt.store.compaction import SEAL_SIZE, Compactor
+from flowrt.store.shard import Record, Shard
+from flowrt.store.timeline import Timeline
+from flowrt.store.view import Views
+
+# Purging reads every version number, so it gets a small share of a long run's time.
+_PURGE_INTERVAL = 10.0
+_PURGE_SHARE = 0.02
+
+
+class Indexer(Executor):
+    """Adds versions and never changes one. The ledger alone decides which are visible."""
+
+    holds: ClassVar[Literal["chunks", "documents"]]
+    heavy = False
+    default_batch_size = 5000
+    default_timeout = 600.0
+
+    def record(self, doc: Document) -> Record:
+        """What to store of a document. Raising fails that document."""
+        raise TypeError(f"{type(self).__name__} must define record(doc)")
+
+    def open(self, context: Context) -> None:
+        self.context = context
+        self.shard = Shard(context.folder, write=not context.read_only)
+        self.timeline = Timeline(context.workspace)
+        self.views = Views(self.shard, self.timeline)
+        self.compactor = Compactor(self.shard, self.timeline, context.alive)
+        self._next_purge = monotonic() + _PURGE_INTERVAL
+        if not context.read_only:
+            # Waits for a worker that is being replaced to be really gone.
+            self._lock = os.open(context.folder, os.O_RDONLY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def index(self, docs: list[Document]) -> None:
+        records = []
+        for doc in docs:
+            try:
+                records.append(self.record(doc))
+            except Exception as error:
+                doc.fail(error)
+        self.shard.add(records)
+
+    def commit(self) -> None:
+        self._upkeep(finishing=False)
+
+    def finish(self, docs: list[Document]) -> None:
+        """Called once at the end of a run, so that the next reader has nothing to build."""
+        self._upkeep(finishing=True)
+
+    def _upkeep(self, finishing: bool) -> None:
+        try:
+            if finishing or monotonic() > self._next_purge:
+                started = monotonic()
+                self.compactor.purge()
+                self.compactor.repair()
+                pause = max(_PURGE_INTERVAL, (monotonic() - started) / _PURGE_SHARE)
+                self._next_purge = monotonic() + pause
+            self.compactor.seal(at_least=1 if finishing else SEAL_SIZE)
+        except OSError as error:
+            raise FatalError(f"{self.shard.folder}: {error.strerror}") from error
+
+    def close(self) -> None:
+        self.shard.close()
+        self.timeline.close()
+        if not self.context.read_only:
+            os.close(self._lock)

@@ -1,0 +1,166 @@
+"""The single commit point: which version of each key is published, and what has failed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowrt.document import Key
+from flowrt.store.database import Database
+from flowrt.store.timeline import LEDGER_FILE, Timeline
+
+_SCHEMA = """
+CREATE TABLE documents (
+    collection TEXT, id TEXT, version INTEGER NOT NULL, content BLOB NOT NULL, input TEXT NOT NULL,
+    PRIMARY KEY (collection, id)
+) WITHOUT ROWID;
+CREATE TABLE failures (
+    collection TEXT, id TEXT, pod TEXT, error TEXT, origin TEXT, permanent INTEGER, content BLOB,
+    input TEXT, action TEXT, payload BLOB,
+    PRIMARY KEY (collection, id)
+);
+-- No version up to `settled` is in flight. `born` and `died` are arrays of version numbers.
+CREATE TABLE commits (number INTEGER PRIMARY KEY, settled INTEGER, born BLOB, died BLOB);
+-- `live` is a bitmap of the versions that are live at commit `number`.
+CREATE TABLE base (number INTEGER, live BLOB);
+CREATE TABLE numbering (reserved INTEGER);
+INSERT INTO commits VALUES (0, 0, x'', x'');
+INSERT INTO base VALUES (0, x'00');
+INSERT INTO numbering VALUES (0)
+"""
+
+# Version numbers are reserved on disk ahead of use, so that none is used twice after a crash.
+_RESERVATION = 1 << 14
+_FOLD_EVERY = 256
+
+
+class Entry(NamedTuple):
+    """`version` is 0 for a document that the flow dropped."""
+
+    version: int
+    content: bytes
+    input: str
+
+
+class Failure(NamedTuple):
+    """A dead letter. It has no payload if the document could not be read."""
+
+    collection: str
+    id: str
+    pod: str
+    error: str
+    origin: str
+    permanent: bool
+    content: bytes
+    input: str
+    action: str
+    payload: bytes | None
+
+
+@dataclass
+class Changes:
+    """One commit. A key appears in it at most once."""
+
+    entries: list[tuple[Key, Entry]] = field(default_factory=list)
+    removed: list[Key] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    cleared: list[Key] = field(default_factory=list)
+    born: list[int] = field(default_factory=list)
+    died: list[int] = field(default_factory=list)
+
+
+class Ledger:
+    def __init__(self, workspace: Path, write: bool = False) -> None:
+        self.db = Database(workspace / LEDGER_FILE, write)
+        self._workspace, self._write = workspace, write
+        self._used = self._reserved = int(self.db.value("SELECT reserved FROM numbering"))
+
+    @staticmethod
+    def create(workspace: Path) -> None:
+        Database.create(workspace / LEDGER_FILE, _SCHEMA)
+
+    def entries(self, keys: Sequence[Key]) -> dict[Key, Entry]:
+        rows = self._by_key("collection, id, version, content, input", "documents", keys)
+        return {row[:2]: Entry(*row[2:]) for row in rows}
+
+    def failures_of(self, keys: Sequence[Key]) -> dict[Key, Failure]:
+        if not self.db.value("SELECT 1 FROM failures LIMIT 1"):
+            return {}
+        return {row[:2]: Failure(*row) for row in self._by_key("*", "failures", keys)}
+
+    def _by_key(self, columns: str, table: str, keys: Sequence[Key]) -> Iterator[Any]:
+        ids: dict[str, list[str]] = {}
+        for collection, id in keys:
+            ids.setdefault(collection, []).append(id)
+        sql = f"SELECT {columns} FROM {table} WHERE collection = ? AND id IN ({{}})"
+        for collection, group in ids.items():
+            yield from self.db.rows_in(sql, group, collection)
+
+    def failures(self) -> Iterator[Failure]:
+        """The dead letters as they stand now, read in short transactions."""
+        for (rowid,) in self.db.rows("SELECT rowid FROM failures ORDER BY collection, id"):
+            for row in self.db.rows("SELECT * FROM failures WHERE rowid = ?", rowid):
+                yield Failure(*row)
+
+    def collections_of(self, id: str) -> list[str]:
+        sql = "SELECT collection FROM documents WHERE id = ?1 UNION "
+        sql += "SELECT collection FROM failures WHERE id = ?1"
+        return [row[0] for row in self.db.rows(sql, id)]
+
+    def count_documents(self) -> dict[str, int]:
+        sql = "SELECT collection, count(*) FROM documents WHERE version > 0 GROUP BY collection"
+        return dict(self.db.rows(sql))
+
+    def count_failures(self) -> int:
+        return int(self.db.value("SELECT count(*) FROM failures"))
+
+    def is_empty(self) -> bool:
+        return not self.db.value("SELECT 1 FROM documents WHERE version > 0 LIMIT 1")
+
+    def number(self, count: int) -> range:
+        """Version numbers for new writes."""
+        first, self._used = self._used + 1, self._used + count
+        if self._used > self._reserved:
+            self._reserve(self._used + _RESERVATION)
+        return range(first, self._used + 1)
+
+    def _reserve(self, number: int) -> None:
+        with self.db.transaction() as db:
+            db.execute("UPDATE numbering SET reserved = ?", (number,))
+        self._reserved = number
+
+    def publish(self, changes: Changes, first_in_flight: int | None) -> None:
+        if changes == Changes():
+            return
+        settled = self._used if first_in_flight is None else first_in_flight - 1
+        born, died = (np.array(each, "<i8").tobytes() for each in (changes.born, changes.died))
+        by_key = "WHERE collection = ? AND id = ?"
+        with self.db.transaction() as db:
+            entries = [key + entry for key, entry in changes.entries]
+            db.executemany("REPLACE INTO documents VALUES (?,?,?,?,?)", entries)
+            db.executemany(f"DELETE FROM documents {by_key}", changes.removed)
+            db.executemany(f"DELETE FROM failures {by_key}", changes.cleared)
+            db.executemany("REPLACE INTO failures VALUES (?,?,?,?,?,?,?,?,?,?)", changes.failures)
+            added = db.execute("INSERT INTO commits VALUES (NULL,?,?,?)", (settled, born, died))
+        if added.lastrowid and not added.lastrowid % _FOLD_EVERY:
+            self._fold()
+
+    def _fold(self) -> None:
+        """Replace the commits that nobody reads any more by one bitmap."""
+        timeline = Timeline(self._workspace)
+        horizon = timeline.horizon()
+        bits = np.packbits(timeline.live_at(horizon)).tobytes()
+        timeline.close()
+        with self.db.transaction() as db:
+            db.execute("UPDATE base SET number = ?, live = ?", (horizon, bits))
+            db.execute("DELETE FROM commits WHERE number < ?", (horizon,))
+
+    def close(self) -> None:
+        try:
+            if self._write and self._used < self._reserved:
+                self._reserve(self._used)
+                self._fold()
+        finally:
+            self.db.close()

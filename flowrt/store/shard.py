@@ -1,0 +1,165 @@
+"""The truth of one shard: numbered versions of documents and their chunks, in SQLite."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowrt import codec
+from flowrt.document import Document, Vector
+from flowrt.store.database import Database
+from flowrt.store.timeline import Numbers
+
+SHARD_FILE = "shard.db"
+
+# A chunk's row id is its record's position, shifted by this, plus its number in the record.
+CHUNK_BITS = 24
+
+_SCHEMA = """
+-- A position is never used twice, so a reader catches up by reading those past its last.
+CREATE TABLE records (
+    position INTEGER PRIMARY KEY AUTOINCREMENT, version INTEGER NOT NULL UNIQUE,
+    collection TEXT, id TEXT, chunks INTEGER, tags BLOB, uri TEXT, mime_type TEXT, text TEXT,
+    media BLOB
+);
+CREATE TABLE chunks (
+    rowid INTEGER PRIMARY KEY, id TEXT, tags BLOB, digest BLOB, vector BLOB, text TEXT, terms BLOB
+);
+CREATE INDEX chunks_by_digest ON chunks (digest) WHERE digest IS NOT NULL;
+-- The derived indexes on disk. Each covers the positions from `first` to `last`.
+CREATE TABLE segments (name TEXT, first INTEGER, last INTEGER, records INTEGER, size INTEGER)
+"""
+
+
+class Chunk(NamedTuple):
+    """As stored: `tags` is MessagePack, `vector` float32, `terms` 64-bit hashes in text order."""
+
+    id: str
+    tags: bytes
+    digest: bytes | None
+    vector: bytes | None
+    text: str
+    terms: bytes
+
+
+class Record(NamedTuple):
+    """As stored: `tags` is MessagePack, and so is `media`, the blob and embedding if any."""
+
+    version: int
+    collection: str
+    id: str
+    chunks: Sequence[Chunk]
+    tags: bytes
+    uri: str = ""
+    mime_type: str = ""
+    text: str = ""
+    media: bytes | None = None
+
+
+class Shard:
+    def __init__(self, folder: Path, write: bool = False) -> None:
+        self.folder = folder
+        self.db = Database(folder / SHARD_FILE, write)
+
+    @staticmethod
+    def create(folder: Path) -> None:
+        Database.create(folder / SHARD_FILE, _SCHEMA)
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder / SHARD_FILE).exists()
+
+    def add(self, records: Sequence[Record]) -> None:
+        """Store versions durably, all or none. One that is here already is a replay."""
+        with self.db.transaction() as db:
+            versions = [record.version for record in records]
+            sql = "SELECT version FROM records WHERE version IN ({})"
+            present = {row[0] for row in self.db.rows_in(sql, versions)}
+            fresh = (record for record in records if record.version not in present)
+            placed = list(enumerate(fresh, self.last_position() + 1))
+            db.executemany(
+                "INSERT INTO records VALUES (?,?,?,?,?,?,?,?,?,?)",
+                [(position, *each[:3], len(each.chunks), *each[4:]) for position, each in placed],
+            )
+            db.executemany(
+                "INSERT INTO chunks VALUES (?,?,?,?,?,?,?)",
+                [
+                    (rowid, *chunk)
+                    for position, record in placed
+                    for rowid, chunk in enumerate(record.chunks, position << CHUNK_BITS)
+                ],
+            )
+
+    def last_position(self) -> int:
+        return int(self.db.value("SELECT seq FROM sqlite_sequence WHERE name = 'records'") or 0)
+
+    def versions(self) -> tuple[Numbers, Numbers]:
+        """Every stored version, and its position."""
+        rows = self.db.stream("SELECT version, position FROM records")
+        table = np.fromiter(rows, np.dtype((np.int64, 2)))
+        return table[:, 0], table[:, 1]
+
+    def remove(self, positions: Sequence[int]) -> None:
+        with self.db.transaction() as db:
+            db.executemany("DELETE FROM records WHERE position = ?", zip(positions))
+            ranges = (chunk_range(position, position) for position in positions)
+            db.executemany("DELETE FROM chunks WHERE rowid BETWEEN ? AND ?", ranges)
+        self.db.shrink()
+
+    def vectors_by_digest(self, digests: Sequence[bytes]) -> dict[bytes, Vector]:
+        sql = "SELECT vector FROM chunks WHERE digest = ? LIMIT 1"
+        found = {digest: self.db.value(sql, digest) for digest in set(digests)}
+        return {digest: np.frombuffer(raw, np.float32) for digest, raw in found.items() if raw}
+
+    def documents(self, versions: Sequence[int], media: bool = False) -> dict[int, Document]:
+        """The stored documents among these versions, without their chunks."""
+        sql = f"SELECT {_columns(media)} FROM records WHERE version IN ({{}})"
+        return {row[0]: _document(row) for row in self.db.rows_in(sql, versions)}
+
+    def scan(self, media: bool = False) -> Iterator[Document]:
+        """Every stored version, live or not, in order of version."""
+        sql = f"SELECT {_columns(media)} FROM records WHERE version > ? ORDER BY version"
+        last = 0
+        # Short transactions, so that a slow consumer does not keep the log from being reset.
+        while rows := self.db.rows(f"{sql} LIMIT 100", last):
+            yield from map(_document, rows)
+            last = rows[-1][0]
+
+    def chunks_of(self, version: int) -> list[Document]:
+        position = self.db.value("SELECT position FROM records WHERE version = ?", version) or 0
+        sql = "SELECT id, text, tags, vector, digest FROM chunks WHERE rowid BETWEEN ? AND ?"
+        return [
+            Document(
+                id=id,
+                text=text,
+                tags=codec.loads(tags),
+                embedding=vector and np.frombuffer(vector, np.float32),
+                digest=digest or b"",
+            )
+            for id, text, tags, vector, digest in self.db.rows(
+                sql, *chunk_range(position, position)
+            )
+        ]
+
+    def close(self) -> None:
+        self.db.close()
+
+
+def chunk_range(first: int, last: int) -> tuple[int, int]:
+    """The first and last row id that the chunks of a range of positions can have."""
+    return first << CHUNK_BITS, ((last + 1) << CHUNK_BITS) - 1
+
+
+def _columns(media: bool) -> str:
+    last = "media" if media else "NULL"
+    return f"version, collection, id, tags, uri, mime_type, text, {last}"
+
+
+def _document(row: Sequence[Any]) -> Document:
+    version, collection, id, tags, uri, mime_type, text, media = row
+    blob, embedding = codec.loads(media) if media else (None, None)
+    return Document(
+        id=id, collection=collection, text=text, blob=blob, uri=uri, mime_type=mime_type,
+        tags=codec.loads(tags), embedding=embedding, version=version,
+    )  # fmt: skip

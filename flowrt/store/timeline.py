@@ -1,0 +1,120 @@
+"""Which versions are live at each published commit, as readers see it."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrt.store import leases
+from flowrt.store.database import Database
+
+LEDGER_FILE = "ledger.db"
+
+Mask = NDArray[np.bool_]
+Numbers = NDArray[np.int64]
+
+
+class Timeline:
+    """The ledger keeps one bitmap of live versions, and the births and deaths since."""
+
+    def __init__(self, workspace: Path) -> None:
+        self._workspace = workspace
+        self._db = Database(workspace / LEDGER_FILE)
+        self._commit, self._live = -1, np.zeros(0, np.bool_)
+
+    def latest(self) -> int:
+        return int(self._db.value("SELECT max(number) FROM commits"))
+
+    def horizon(self) -> int:
+        """The oldest commit that anyone may still read."""
+        # In this order: a reader that is not seen here goes on to read at least `latest`.
+        latest = self.latest()
+        oldest = min(latest, leases.oldest_held(self._workspace))
+        return max(oldest, int(self._db.value("SELECT number FROM base")))
+
+    def live_at(self, commit: int) -> Mask:
+        """A mask over version numbers. Look versions up with `is_live`."""
+        if commit == self._commit:
+            return self._live
+        with self._db.transaction(write=False):
+            start, live = self._commit, self._live
+            if not self._db.value("SELECT number FROM base") <= start < commit:
+                start, bits = self._db.rows("SELECT number, live FROM base")[0]
+                live = np.unpackbits(np.frombuffer(bits, np.uint8)).view(np.bool_)
+            born, died = self._changes(start, commit)
+        # The last place is always False, and stands for every later version.
+        grown = np.zeros(max(len(live), int(born.max(initial=0)) + 2), np.bool_)
+        grown[: len(live)] = live
+        grown[born] = True
+        grown[died] = False
+        self._commit, self._live = commit, grown
+        return grown
+
+    def is_live(self, versions: Numbers, commit: int) -> Mask:
+        return self.live_at(commit).take(versions, mode="clip")
+
+    def is_garbage(self, versions: Numbers) -> Mask:
+        """Versions that no reader can see, now or later: dead, or never published."""
+        with self._db.transaction(write=False):
+            latest = self.latest()
+            settled = self._db.value("SELECT settled FROM commits WHERE number = ?", latest)
+        horizon = self.horizon()
+        live = self.is_live(versions, horizon)
+        with self._db.transaction(write=False):
+            if self._db.value("SELECT number FROM base") > horizon:
+                # The writer has folded the commits that say what was born since.
+                return np.zeros(len(versions), np.bool_)
+            born, _ = self._changes(horizon, latest)
+        garbage: Mask = (versions <= settled) & ~live & ~np.isin(versions, born)
+        return garbage
+
+    def _changes(self, after: int, until: int) -> tuple[Numbers, Numbers]:
+        sql = "SELECT born, died FROM commits WHERE number > ? AND number <= ?"
+        rows = self._db.rows(sql, after, until)
+        born, died = (np.frombuffer(b"".join(row[n] for row in rows), "<i8") for n in (0, 1))
+        return born, died
+
+    def close(self) -> None:
+        self._db.close()
+
+
+class ReadPoints:
+    """Hands out the latest commit, and keeps it readable until it is given back."""
+
+    def __init__(self, workspace: Path) -> None:
+        self._timeline = Timeline(workspace)
+        self._lease = leases.Lease(workspace)
+        self._pinned: Counter[int] = Counter()
+        self._last = 0
+        self._lock = threading.Lock()
+
+    def pin(self) -> int:
+        with self._lock:
+            if not self._pinned:
+                self._lease.hold(self._last)
+            self._last = self._timeline.latest()
+            self._pinned[self._last] += 1
+            return self._last
+
+    def release(self, commit: int) -> None:
+        with self._lock:
+            self._pinned[commit] -= 1
+            if not self._pinned[commit]:
+                del self._pinned[commit]
+                self._lease.hold(min(self._pinned, default=leases.NOTHING))
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[int]:
+        commit = self.pin()
+        try:
+            yield commit
+        finally:
+            self.release(commit)
+
+    def close(self) -> None:
+        self._lease.close()
+        self._timeline.close()

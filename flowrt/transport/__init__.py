@@ -1,0 +1,1 @@
+"""MessagePack frames over ZeroMQ sockets."""

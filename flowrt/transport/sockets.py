@@ -1,0 +1,81 @@
+"""The two ends of the connection between a gateway and its workers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import zmq
+
+from flowrt.batch import Batch
+from flowrt.transport import frames
+
+# Plain integers, because arithmetic on pyzmq's enums costs more than a small send.
+_MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
+
+Message = tuple[list[Any], list[Any]]
+
+
+class _End:
+    def __init__(self, kind: int, linger_ms: int) -> None:
+        self._context = zmq.Context()
+        self.socket = self._context.socket(kind)
+        self.socket.linger = linger_ms
+        # Credits bound the traffic. A high-water mark could only block or drop.
+        self.socket.hwm = 0
+
+    def _send(self, header: Sequence[Any], batches: Sequence[Batch | None]) -> None:
+        *first, last = frames.encode(header, batches)
+        for frame in first:
+            self.socket.send(frame, _MORE, copy=False)
+        self.socket.send(last, copy=False)
+
+    def _receive(self) -> Message:
+        frame = self.socket.recv(copy=False)
+        parts = [frame.buffer]
+        while frame.more:
+            frame = self.socket.recv(copy=False)
+            parts.append(frame.buffer)
+        return frames.decode(parts)
+
+    def close(self) -> None:
+        self.socket.close()
+        self._context.term()
+
+
+class GatewayEnd(_End):
+    def __init__(self, address: str) -> None:
+        super().__init__(zmq.ROUTER, linger_ms=0)
+        self.socket.router_mandatory = True
+        self.socket.bind(address)
+
+    def send(self, worker: int, header: Sequence[Any], batches: Sequence[Batch] = ()) -> bool:
+        """False if the worker's connection is gone."""
+        try:
+            self.socket.send(b"%d" % worker, _MORE | _NOW)
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        self._send(header, batches)
+        return True
+
+    def receive(self) -> tuple[int, Message] | None:
+        """The next message and its sender, without waiting."""
+        try:
+            worker = int(self.socket.recv(_NOW))
+        except zmq.Again:
+            return None
+        return worker, self._receive()
+
+
+class WorkerEnd(_End):
+    def __init__(self, address: str, worker: int) -> None:
+        super().__init__(zmq.DEALER, linger_ms=1000)
+        # Every start has a new id, so a late reply from a replaced worker is recognised.
+        self.socket.routing_id = b"%d" % worker
+        self.socket.connect(address)
+
+    def send(self, header: Sequence[Any], batches: Sequence[Batch | None] = ()) -> None:
+        self._send(header, batches)
+
+    def receive(self) -> Message:
+        return self._receive()

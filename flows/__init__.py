@@ -1,0 +1,1 @@
+"""The shipped flows, which `flowrt init` copies."""
