@@ -133,8 +133,8 @@ def _progress_bar(model: str) -> Any:
 
     def bar(**options: Any) -> Any:
         small = (options.get("total") or 0) < 1 << 20
-        label = f"downloading {model}"
-        return tqdm(**options | {"desc": label, "disable": small, "file": sys.stderr, "ncols": 90})
+        options.update(desc=f"downloading {model}", disable=small, file=sys.stderr, ncols=90)
+        return tqdm(**options)
 
     return bar
 

@@ -84,7 +84,7 @@ class TextEncoder(Encoder):
     def _encode(self, text: str) -> Vector:
         first = self.tokenizer.encode(text)
         parts = [part.ids for part in (first, *first.overflowing)]
-        vector: Vector = sum(len(ids) * self._pooled(ids) for ids in parts)
+        vector: Vector = np.sum([len(ids) * self._pooled(ids) for ids in parts], axis=0)
         return vector / np.linalg.norm(vector)
 
     def _pooled(self, ids: list[int]) -> Any:

@@ -1,13 +1,15 @@
 """The `flowrt` command. Commands import what they need when they run, so `--help` is quick."""
 
+import importlib
 import os
+import pkgutil
 import signal
 import sys
 from typing import Any
 
 import click
 
-from flowrt.cli import flows, indexing, searching, stored
+from flowrt.cli import commands
 from flowrt.errors import FlowrtError
 
 INTERRUPTED = 130
@@ -38,6 +40,7 @@ def main() -> None:
     """Index and search documents through a pipeline described in YAML."""
 
 
-for _module in (flows, indexing, searching, stored):
-    for _command in _module.COMMANDS:
-        main.add_command(_command)
+for _module in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
+    for _value in vars(importlib.import_module(_module.name)).values():
+        if isinstance(_value, click.Command):
+            main.add_command(_value)

@@ -17,7 +17,8 @@ def text(spec: FlowSpec) -> str:
             columns[index] = None
         marks = ["●" if n == here else "│" if target else " " for n, target in enumerate(columns)]
         lines.append((" ".join(marks), f"{name:{width}}  {detail}"))
-        columns[here], *others = [p.name for p in spec.pods if name in p.needs] or [None]
+        consumers = (pod.name for pod in spec.pods if name in pod.needs)
+        columns[here], others = next(consumers, None), list(consumers)
         forks = list(range(len(columns), len(columns) + len(others)))
         columns += others
         if forks:

@@ -135,7 +135,7 @@ class Gateway:
                 each.close()
 
     def _turn(self, timeout: float | None) -> None:
-        for source, _ in self._poller.poll(timeout and timeout * 1000):
+        for source, _ in self._poller.poll(None if timeout is None else round(timeout * 1000)):
             if source is self._end.socket:
                 self._receive()
             elif source == self._bell.fileno():

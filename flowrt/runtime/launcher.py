@@ -59,7 +59,7 @@ class LocalLauncher:
         with theirs:
             self._server = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _BOOT, self._folder, self.address],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 # One BLAS thread makes forking safe. A session of its own keeps Ctrl-C away.
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},

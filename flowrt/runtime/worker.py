@@ -58,7 +58,7 @@ class Worker:
             executor.close()
 
     def _open(self, setup: Setup) -> Executor:
-        paths = {"workspace": Path(setup.context["workspace"])}
+        paths: dict[str, Any] = {"workspace": Path(setup.context["workspace"])}
         context = Context(**setup.context | paths, alive=self._alive)
         if self.owns_process:
             _adopt(setup, context.threads)

@@ -93,6 +93,12 @@ class PodOptions(PodDefaults):
         "that writes, else 0.",
         ge=0,
     )
+    concurrency: int | None = key(
+        None, "Calls that each worker of an `async` executor has under way at once.", ge=1, le=1000
+    )
+    cache: Names = key(
+        [], "Fields, such as `text` or `tags.sku`, by which the pod's output is kept and reused."
+    )
     version: str | None = key(
         None, "Stands in for the executor's source when flowrt decides what to redo."
     )

@@ -33,7 +33,7 @@ def best_matches(
     if not tokens:
         return []
     weights = np.log1p((documents - np.array(frequencies) + 0.5) / (np.array(frequencies) + 0.5))
-    hits = []
+    hits: list[Hit] = []
     for segment, mask in view:
         postings = segment.postings
         slots = postings.find(terms)

@@ -52,7 +52,7 @@ class Segment:
         chunk_starts, token_starts = starts_of(chunk_counts), starts_of(token_counts)
         vector_rowids = np.array(rowids, np.int64)
         width = len(vectors) // 4 // max(1, len(rowids))
-        arrays = {
+        arrays: Arrays = {
             "record_positions": positions,
             "versions": versions,
             "chunk_starts": chunk_starts,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from flowrt import codec
 from flowrt.document import Document, Vector
@@ -97,7 +98,7 @@ class Shard:
     def versions(self) -> tuple[Numbers, Numbers]:
         """Every stored version, and its position."""
         rows = self.db.stream("SELECT version, position FROM records")
-        table = np.fromiter(rows, np.dtype((np.int64, 2)))
+        table: NDArray[Any] = np.fromiter(rows, np.dtype((np.int64, 2)))
         return table[:, 0], table[:, 1]
 
     def remove(self, positions: Sequence[int]) -> None:

@@ -39,9 +39,9 @@ def _flatten(batch: Batch, frames: list[codec.Buffer]) -> list[Any]:
             if len(data) >= _OWN_FRAME:
                 columns[name] = len(frames)
                 frames.append(data)
-    children = batch.children and {
-        name: _flatten(child, frames) for name, child in batch.children.items()
-    }
+    children = {}
+    for name, child in batch.children.items():
+        children[name] = _flatten(child, frames)
     return [batch.size, columns, children]
 
 

@@ -70,6 +70,3 @@ def export(workspace: Path) -> None:
         for doc in catalog.documents():
             fields = ("collection", "id", "text", "uri", "tags")
             print_json({name: getattr(doc, name) for name in fields})
-
-
-COMMANDS = (status, show, export)

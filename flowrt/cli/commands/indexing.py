@@ -89,6 +89,3 @@ def run(
             print_json(doc.to_dict())
             sys.stdout.flush()
     sys.exit(SOME_FAILED if failures else 0)
-
-
-COMMANDS = (index, run)

@@ -57,6 +57,3 @@ def graph(flow: str, variables: dict[str, str], mermaid: bool, workspace: Path) 
 
     spec = load_spec(flow, variables)
     click.echo(drawing.mermaid(spec) if mermaid else drawing.text(spec))
-
-
-COMMANDS = (init, check, graph)

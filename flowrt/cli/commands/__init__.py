@@ -1,0 +1,1 @@
+"""Every command that a module here defines is part of `flowrt`."""

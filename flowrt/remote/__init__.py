@@ -1,0 +1,1 @@
+"""Calling remote services within their limits."""
