@@ -9,6 +9,7 @@ import numpy as np
 from flowrt import Context, Document, PermanentError, Query, codec
 from flowrt.document import Vector
 from flowrt.executor import content_digest, leaves
+from flowrt.filters import matches
 from flowrt.merge import best_first
 from flowrt.query import FUSION_DEPTH
 from flowrt.store import dense, keyword
@@ -16,6 +17,7 @@ from flowrt.store.hits import Hit
 from flowrt.store.indexer import Indexer
 from flowrt.store.shard import Chunk, Record
 from flowrt.store.terms import Analyzer
+from flowrt.store.view import Slice
 
 
 class ChunkIndexer(Indexer):
@@ -99,6 +101,15 @@ class ChunkIndexer(Indexer):
 
     def _search(self, doc: Document, query: Query) -> None:
         view = self.views.at(doc.parameters["commit"])
+        whole = view
+        if query.filter or query.scope or query.collection:
+            passing = [
+                each.version
+                for each in self.shard.scan()
+                if matches(query.filter, each.tags) and matches(query.scope, each.tags)
+                if query.collection in (None, each.collection)
+            ]
+            view = [Slice(s, mask & np.isin(s.versions, passing)) for s, mask in view]
         if doc.embedding is not None and not doc.chunks:
             doc.chunks = [Document(embedding=doc.embedding)]
         fused = query.retrieval == "hybrid" or len(doc.chunks) > 1
@@ -111,7 +122,7 @@ class ChunkIndexer(Indexer):
         if query.retrieval != "dense":
             terms = self.analyzer.query_terms(doc.text)
             if self.context.shards == 1:
-                totals = keyword.statistics(view, terms)
+                totals = keyword.statistics(whole, terms)
             else:
                 parts = [doc.parameters[self._survey_key(n)] for n in range(self.context.shards)]
                 totals = [sum(column) for column in zip(*parts)]

@@ -1,25 +1,42 @@
 """The options of a search. They travel in each query document's `parameters`."""
 
-from dataclasses import dataclass, fields
+import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 from flowrt.document import Document
 from flowrt.errors import UsageError, suggest
+from flowrt.filters import check_filter
 
 Retrieval = Literal["hybrid", "dense", "keyword"]
 
 MAX_DEPTH = 10_000
 # Fusion always looks this deep, whatever page is asked for, so that pages never overlap.
 FUSION_DEPTH = 100
+MAX_FIELDS = 1000
+MAX_NAME = 1000
+
+# What `fields` may name, besides single tags as `tags.NAME`. A match always has its key and score.
+MATCH_FIELDS = ("id", "collection", "score", "text", "uri", "mimeType", "tags", "chunks")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Query:
+    """`sort` is a tag's name, with `-` before it for descending order.
+
+    `scope` is a second filter, which also binds the stored document that a query names.
+    """
+
     top_k: int = 10
     offset: int = 0
     retrieval: Retrieval = "hybrid"
     filter: dict[str, Any] | None = None
     collection: str | None = None
+    fields: Sequence[str] | None = None
+    sort: str | None = None
+    min_score: float | None = None
+    scope: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, doc: Document) -> "Query":
@@ -41,6 +58,17 @@ class Query:
         if query.retrieval not in get_args(Retrieval):
             hint = suggest(str(query.retrieval), get_args(Retrieval))
             raise UsageError(f"unknown `retrieval` {query.retrieval!r}. {hint}")
+        for name in ("filter", "scope"):
+            if (value := getattr(query, name)) is not None:
+                check_filter(value, name)
+        if query.collection is not None and not _is_name(query.collection):
+            raise UsageError("`collection` must be the name of a collection")
+        if query.sort is not None and (not _is_name(query.sort) or query.sort == "-"):
+            raise UsageError("`sort` must be a tag's name, such as `year`, or `-year` to descend")
+        if query.min_score is not None and not _is_number(query.min_score):
+            raise UsageError("`min_score` must be a finite number")
+        if query.fields is not None:
+            _check_fields(query.fields)
         return query
 
     @property
@@ -49,4 +77,29 @@ class Query:
         return self.offset + self.top_k
 
 
-_OPTIONS = {field.name for field in fields(Query)}
+_OPTIONS = {field.name for field in dataclasses.fields(Query)}
+
+
+def _is_name(value: object) -> bool:
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_NAME:
+        return False
+    return value.encode(errors="replace").decode() == value
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return type(value) is int and abs(value) < 1 << 63
+
+
+def _check_fields(names: object) -> None:
+    if not isinstance(names, list | tuple) or len(names) > MAX_FIELDS:
+        raise UsageError(f"`fields` must be a list of at most {MAX_FIELDS} names")
+    for name in names:
+        if not _is_name(name):
+            raise UsageError("`fields` must hold names, such as `text` or `tags.title`")
+        if name not in MATCH_FIELDS and not (name.startswith("tags.") and name != "tags."):
+            raise UsageError(
+                f"`fields` has the unknown name {name[:50]!r}. {suggest(name[:50], MATCH_FIELDS)} "
+                "One tag is `tags.NAME`."
+            )

@@ -2,7 +2,7 @@
 
 import contextlib
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from flowrt.document import Document, Key, owner
 from flowrt.errors import UsageError, WorkspaceError
+from flowrt.filters import check_filter, matches
 from flowrt.store.ledger import Failure, Ledger
 from flowrt.store.manifest import FORMAT, Manifest, spell
 from flowrt.store.shard import Shard
@@ -77,6 +78,21 @@ class Catalog(contextlib.ExitStack):
         for doc in heapq.merge(*(each.scan(media) for each in shards), key=lambda d: d.version):
             if doc.version < len(live) and live[doc.version]:
                 yield doc
+
+    def keys_matching(
+        self, filter: Mapping[str, Any] | None, collection: str | None = None
+    ) -> list[Key]:
+        """The keys of the live documents that a search with this filter can find."""
+        if filter is not None:
+            check_filter(filter)
+        live = self.timeline.live_at(self.commit)
+        return [
+            doc.key
+            for shard in self.shards_holding("chunks") or self.shards_holding("documents")
+            for doc in shard.scan()
+            if doc.version < len(live) and live[doc.version]
+            if collection in (None, doc.collection) and matches(filter, doc.tags)
+        ]
 
     def key_of(self, id: str, collection: str | None) -> Key:
         found = self.ledger.collections_of(id)
