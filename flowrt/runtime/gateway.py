@@ -176,10 +176,15 @@ class Gateway:
                 self._logs[order.worker] = WorkerLog(name)
                 self._launcher.spawn(order.worker, order.pool, order.shard)
             elif type(order) is ev.Kill:
-                self._launcher.kill(order.worker)
+                self._kill(order.worker)
         if self.core.error or type(event) is ev.Ready:
             with self._changed:
                 self._changed.notify_all()
+
+    def _kill(self, worker: int) -> None:
+        self._launcher.kill(worker)
+        # For a worker that its launcher cannot reach, such as a thread.
+        self._end.send(worker, (frames.STOP,))
 
     def _on_message(self, number: int, header: list[Any], batches: list[Any]) -> None:
         kind = header[0]
@@ -243,6 +248,6 @@ class Gateway:
         for worker in self.core.workers.values():
             idle = worker.ready and not worker.tasks
             if not (idle and self._end.send(worker.id, (frames.STOP,))):
-                self._launcher.kill(worker.id)
+                self._kill(worker.id)
         while self._logs and monotonic() < self._close_deadline:
             self._turn(TICK_SECONDS)

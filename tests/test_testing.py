@@ -1,0 +1,71 @@
+import importlib
+import os
+import sys
+
+import pytest
+from pods import HashEncoder, Sentences
+
+from flowrt import Document, DocumentError, Executor, testing
+
+
+class Picky(Executor):
+    def open(self, context):
+        self.context, self.closed = context, False
+
+    def close(self):
+        self.closed = True
+
+    def process(self, doc):
+        if doc.text == "skip":
+            doc.drop()
+        doc.tags["ratio"] = {"set"} if doc.text == "set" else 1 / len(doc.text)
+
+
+def test_run_opens_processes_and_closes():
+    executor, given = Picky(), Document(id="x", text="ab")
+    docs = testing.run(executor, [given, "skip", "abcd"], shard=2)
+    assert [(doc.id, doc.tags["ratio"]) for doc in docs] == [("x", 0.5), ("2", 0.25)]
+    assert given.tags == {}
+    assert executor.closed and executor.context.shard == 2
+    assert not executor.context.workspace.exists()
+
+
+def test_a_failed_document_raises_with_its_id():
+    with pytest.raises(DocumentError, match=r"'1' failed in Picky: ZeroDivisionError"):
+        testing.run(Picky(), ["a", ""])
+
+
+def test_a_value_that_cannot_cross_the_wire_fails_here_too():
+    with pytest.raises((TypeError, DocumentError), match="set"):
+        testing.run(Picky(), ["set"])
+
+
+def test_an_encoder_gets_the_chunks():
+    [doc] = testing.run(HashEncoder(width=4), testing.run(Sentences(), ["One. Two."]))
+    assert [(chunk.id, len(chunk.embedding)) for chunk in doc.chunks] == [("0#0", 4), ("0#1", 4)]
+
+
+def test_a_flow_in_threads_indexes_and_searches(project, no_process_left):
+    with testing.load_flow(project.index_flow, project.workspace) as flow:
+        assert flow.index([Document(id=t, text=t) for t in ("ash", "elm")]).indexed == 2
+        assert not no_process_left()
+    with testing.load_flow(project.query_flow, project.workspace) as flow:
+        assert flow.search("elm")[0].matches[0].id == "elm"
+
+
+def test_a_monkeypatch_reaches_the_workers(project, monkeypatch):
+    project.write("loud_pod.py", "import flowrt\nclass Loud(flowrt.Executor): ...")
+    path = project.write("loud.yml", "pods: [{uses: 'loud_pod.py:Loud', timeout: 0.001}]")
+    monkeypatch.syspath_prepend(project.folder)
+
+    def process(self, doc):
+        if doc.text == "exit":
+            sys.exit(1)
+        doc.text = str(os.getpid())
+
+    monkeypatch.setattr(importlib.import_module("loud_pod").Loud, "process", process)
+    failures = []
+    with testing.load_flow(path) as flow:
+        docs = list(flow.map([Document(text="exit"), Document()], on_failure=failures.append))
+    assert [doc.text for doc in docs] == [str(os.getpid())]
+    assert "SystemExit" in str(failures[0])
