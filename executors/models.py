@@ -1,13 +1,17 @@
 """A model's files, from a local folder or from the Hugging Face hub."""
 
 import contextlib
+import fcntl
+import importlib.util
 import json
 import os
+import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import xxhash
 
@@ -17,6 +21,15 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 DEFAULT_TEXT_MODEL = "Xenova/all-MiniLM-L6-v2"
+
+Precision = Literal["int8", "fp32"]
+Role = Literal["text", "reranker", "image", "text_tower"]
+
+# The names that hub models give their ONNX files. One with two towers has a file for each.
+_ONNX_STEMS = {"image": "vision_model", "text_tower": "text_model"}
+_ONNX_ENDINGS = {"int8": ("_quantized", "_quint8_avx2", ""), "fp32": ("",)}
+# Raise it when the exporter's output changes, so that no cached file is taken for a new one.
+_EXPORT_VERSION = 1
 
 # ONNX exports leave out the window that these models were trained with.
 _TRAINED_WINDOWS = {
@@ -76,6 +89,62 @@ class ModelFiles:
         prompts = self.config("config_sentence_transformers.json").get("prompts") or {}
         return prompts.get("query", ""), prompts.get("passage") or prompts.get("document", "")
 
+    @property
+    def has_text_tower(self) -> bool:
+        return {"text_config", "vision_config"} <= self.config("config.json").keys()
+
+    def onnx(self, precision: Precision = "int8", role: Role = "text", size: int = 0) -> Path:
+        """The model's own ONNX file, or else an export. `size` is the side of an image."""
+        stem = _ONNX_STEMS[role] if role in _ONNX_STEMS and self.has_text_tower else "model"
+        for ending in _ONNX_ENDINGS[precision]:
+            for name in (f"onnx/{stem}{ending}.onnx", f"{stem}{ending}.onnx"):
+                if path := self.find(name):
+                    # A large model keeps its weights in a second file.
+                    self.find(f"{name}_data")
+                    return path
+        # A hub file's path holds its revision.
+        config = self.require("config.json")
+        source = model_identity(self.model) if isinstance(self.model, Path) else str(config)
+        options = [role, precision, str(size)]
+        key = repr([_EXPORT_VERSION, source, config.read_bytes(), options]).encode()
+        folder = cache_folder() / "onnx" / xxhash.xxh3_128_hexdigest(key)
+        if not folder.is_dir():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            # Replicas start together: one exports, and the others wait for it.
+            with folder.with_suffix(".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not folder.is_dir():
+                    self._export(folder, options)
+        return folder / "model.onnx"
+
+    def _export(self, folder: Path, options: list[str]) -> None:
+        """In a process of its own, so that no worker keeps PyTorch in memory."""
+        if not all(map(importlib.util.find_spec, ("onnx", "torch", "transformers"))):
+            raise FatalError(
+                f"the model {self.model} has no ONNX file, and making one needs the `vision` "
+                "extra: run `pip install '.[vision]'` in flowrt's folder"
+            )
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, "draft")
+            draft.mkdir()
+            for name in ("config.json", "model.safetensors"):
+                Path(scratch, name).symlink_to(self.require(name).resolve())
+            print(f"converting {self.name} to ONNX, once", file=sys.stderr, flush=True)
+            program = [sys.executable, "-P", "-m", "flowrt_executors.onnx_export"]
+            command = [*program, scratch, str(draft), *options]
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+            if done.returncode:
+                lines = done.stderr.splitlines()
+                cause = next(
+                    (line for line in reversed(lines) if "Error: " in line),
+                    f"the exporter ended with status {done.returncode}",
+                )
+                raise FatalError(f"cannot convert the model {self.model} to ONNX: {cause}")
+            for path in draft.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            draft.rename(folder)
+
     def _file(self, name: str) -> Path | None:
         if isinstance(self.model, Path):
             return self.model / name if (self.model / name).is_file() else None
@@ -107,6 +176,18 @@ class ModelFiles:
                     return [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
                 _remember(note, "\n".join(list_repo_files(str(self.model))))
         return note.read_text().splitlines()
+
+
+def open_session(weights: Path, threads: int) -> Any:
+    """An ONNX Runtime session on the CPU, whose idle threads leave their cores to other workers."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
 
 
 def _remember(note: Path, text: str) -> None:
