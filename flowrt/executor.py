@@ -1,6 +1,7 @@
 """What a pod runs. See docs/executors.md."""
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -11,6 +12,14 @@ from numpy.typing import ArrayLike
 
 from flowrt import codec
 from flowrt.document import Document
+
+# What a hook returns: it may be written with `def` or with `async def`.
+Called = Awaitable[None] | None
+
+_HOOKS = (
+    *("open", "close", "process", "process_batch", "search", "encode"),
+    *("index", "delete", "delete_documents", "commit"),
+)
 
 
 def _unsupervised(wait: float = 0.0) -> None:
@@ -31,6 +40,15 @@ class Context:
     # Hashes of this pod's executor, and of the one that feeds it.
     fingerprint: str = ""
     upstream: str = ""
+    # The pod's keys of these names, with defaults filled in.
+    replicas: int = 1
+    concurrency: int = 1
+    timeout: float | None = None
+    retries: int = 3
+    batch_tokens: int | None = None
+    batch_bytes: int | None = None
+    cache: Sequence[str] = ()
+    cache_folder: str = ""
     alive: Callable[..., None] = field(default=_unsupervised, repr=False)
 
     @property
@@ -46,7 +64,13 @@ class Executor:
     level: ClassVar[Literal["documents", "chunks"]] = "documents"
     # Defaults for the pod keys of the same names.
     default_batch_size: ClassVar[int] = 100
+    default_batch_tokens: ClassVar[int | None] = None
+    default_batch_bytes: ClassVar[int | None] = None
     default_timeout: ClassVar[float] = 60.0
+    # For an `async` executor. None means 16, or 1 if it is stateful.
+    default_concurrency: ClassVar[int | None] = None
+    # Put texts of like length into one call, so that a model pads less.
+    group_by_length: ClassVar[bool] = False
     # A heavy executor gets a share of the cores; any other gets one thread.
     heavy: ClassVar[bool] = True
     # Arguments that change speed or access, but not results. They are never stored or hashed.
@@ -57,36 +81,55 @@ class Executor:
         """The arguments that decide this executor's results, found without opening it."""
         return {name: value for name, value in arguments.items() if name not in cls.tuning}
 
-    def open(self, context: Context) -> None:
+    def open(self, context: Context) -> Called:
         """Load models and open connections here: this runs once, in the worker."""
+        return None
 
-    def close(self) -> None:
+    def close(self) -> Called:
         """Runs when the flow stops cleanly."""
+        return None
 
-    def process(self, doc: Document) -> None:
+    def process(self, doc: Document) -> Called:
         """Change one document in place."""
+        return None
 
-    def process_batch(self, docs: list[Document]) -> None:
+    def process_batch(self, docs: list[Document]) -> Called:
         """Change up to `batch_size` documents in place."""
         for doc in docs:
             self.process(doc)
+        return None
 
-    def search(self, docs: list[Document]) -> None:
+    def search(self, docs: list[Document]) -> Called:
         """Handle queries. Unless overridden, they are processed like documents."""
-        self.process_batch(docs)
+        return self.process_batch(docs)
 
-    def index(self, docs: list[Document]) -> None:
+    def index(self, docs: list[Document]) -> Called:
         """Write documents, replacing any with the same id. Overriding this makes a pod stateful."""
+        return None
 
-    def delete(self, ids: list[str]) -> None:
+    def delete(self, ids: list[str]) -> Called:
         """Remove documents. An id that is not there is no error."""
+        return None
 
-    def commit(self) -> None:
+    def delete_documents(self, docs: list[Document]) -> Called:
+        """Override this instead of `delete` to see each collection, or to fail one id alone."""
+        return self.delete([doc.id for doc in docs])
+
+    def commit(self) -> Called:
         """Make every write so far durable. Only then do they count as done."""
+        return None
+
+    def count_tokens(self, doc: Document) -> int:
+        """What a document counts against `batch_tokens`. Without a tokenizer, a high guess."""
+        return len(doc.text.encode()) // 3 + 1
 
     @classmethod
     def overrides(cls, method: str) -> bool:
         return getattr(cls, method) is not getattr(Executor, method)
+
+    @classmethod
+    def is_async(cls) -> bool:
+        return any(inspect.iscoroutinefunction(getattr(cls, name, None)) for name in _HOOKS)
 
 
 class Encoder(Executor):
@@ -94,33 +137,50 @@ class Encoder(Executor):
 
     level = "chunks"
     default_batch_size = 32
+    group_by_length = True
     _fingerprint = ""
 
-    def encode(self, docs: Sequence[Document], queries: bool) -> ArrayLike:
-        """One vector per document, in order."""
+    def encode(self, docs: Sequence[Document], queries: bool) -> ArrayLike | Awaitable[ArrayLike]:
+        """One vector per document, in order. Leave out those on which you called `fail`."""
         raise TypeError(f"{type(self).__name__} must define encode(docs, queries)")
 
     def accepts(self, doc: Document) -> bool:
         """Whether a chunk holds anything that this encoder reads."""
         return bool(doc.text) or doc.blob is not None
 
-    def process_batch(self, docs: list[Document]) -> None:
-        wanted = [doc for doc in docs if doc.embedding is None and self.accepts(doc)]
+    def lacking_vectors(self, docs: list[Document]) -> list[Document]:
+        return [doc for doc in docs if doc.embedding is None and self.accepts(doc)]
+
+    def process_batch(self, docs: list[Document]) -> Called:
+        wanted = self.lacking_vectors(docs)
         for doc in wanted:
             doc.digest = content_digest(doc, self._fingerprint)
-        self._embed(wanted, queries=False)
+        return self._embed(wanted, queries=False)
 
-    def search(self, docs: list[Document]) -> None:
-        self._embed([doc for doc in docs if doc.embedding is None and self.accepts(doc)], True)
+    def search(self, docs: list[Document]) -> Called:
+        return self._embed(self.lacking_vectors(docs), queries=True)
 
-    def _embed(self, docs: list[Document], queries: bool) -> None:
-        if not docs:
-            return
-        vectors = np.asarray(self.encode(docs, queries), np.float32)
-        if vectors.ndim != 2 or len(vectors) != len(docs):
-            raise ValueError(f"encode returned shape {vectors.shape} for {len(docs)} documents")
-        for doc, vector in zip(docs, vectors):
-            doc.embedding = vector
+    def _embed(self, docs: list[Document], queries: bool) -> Called:
+        if docs:
+            vectors = self.encode(docs, queries)
+            if isinstance(vectors, Awaitable):
+                return _give_later(docs, vectors)
+            _give(docs, vectors)
+        return None
+
+
+async def _give_later(docs: list[Document], vectors: Awaitable[ArrayLike]) -> None:
+    _give(docs, await vectors)
+
+
+def _give(docs: list[Document], encoded: ArrayLike) -> None:
+    vectors = np.asarray(encoded, np.float32)
+    if vectors.shape[:1] != (len(docs),):
+        docs = [doc for doc in docs if not doc.outcome]
+    if docs and (vectors.ndim != 2 or len(vectors) != len(docs)):
+        raise ValueError(f"encode returned shape {vectors.shape} for {len(docs)} documents")
+    for doc, vector in zip(docs, vectors):
+        doc.embedding = vector
 
 
 def content_digest(chunk: Document, fingerprint: str) -> bytes:

@@ -1,8 +1,10 @@
 """From a flow's pods to the pools and plans that the routing core runs."""
 
+import math
+import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from flowrt.executor import Encoder
 from flowrt.routing.plan import Plan, Pool, Stage
@@ -11,6 +13,11 @@ from flowrt.store.indexer import Indexer
 
 MAX_AUTO_REPLICAS = 16
 WRITE_BATCH_WAIT = 0.2
+DEFAULT_CONCURRENCY = 16
+CACHE_FOLDER = ".flowrt-cache"
+# A request stays in flight until its slowest document is done, so the window holds this many
+# times what the waiting pods work on.
+_WINDOW_SLACK = 32
 
 Operation = Literal["map", "index", "delete", "search"]
 
@@ -35,17 +42,74 @@ def pool_of(pod: PodSpec, cores: int, stored_shards: Mapping[str, int]) -> Pool:
     if writes and is_indexer(pod):
         replicas = 1
     timeout = cls.default_timeout if options.timeout is None else options.timeout
-    return Pool(
-        pod.name,
-        shards,
-        replicas,
-        batch_size=options.batch_size or cls.default_batch_size,
-        batch_wait=WRITE_BATCH_WAIT * writes if options.batch_wait is None else options.batch_wait,
-        batched=cls.level == "documents" and (pod.stateful or cls.overrides("process_batch")),
-        timeout=timeout if timeout > 0 else None,
-        timeout_ready=options.timeout_ready / 1000 if options.timeout_ready > 0 else None,
-        retries=options.retries,
+    return _for_waiting(
+        pod,
+        Pool(
+            pod.name,
+            shards,
+            replicas,
+            batch_size=options.batch_size or cls.default_batch_size,
+            batch_wait=WRITE_BATCH_WAIT * writes
+            if options.batch_wait is None
+            else options.batch_wait,
+            batched=cls.level == "documents" and (pod.stateful or cls.overrides("process_batch")),
+            timeout=timeout if timeout > 0 else None,
+            timeout_ready=options.timeout_ready / 1000 if options.timeout_ready > 0 else None,
+            retries=options.retries,
+        ),
     )
+
+
+def concurrency_of(pod: PodSpec) -> int:
+    """The calls that one worker has under way."""
+    if not (pod.executor and pod.executor.cls.is_async()):
+        return 1
+    fallback = 1 if pod.stateful else DEFAULT_CONCURRENCY
+    return pod.options.concurrency or pod.executor.cls.default_concurrency or fallback
+
+
+def _for_waiting(pod: PodSpec, pool: Pool) -> Pool:
+    """An `async` pod's task is one call, so that a slow one holds up no other."""
+    if not (pod.executor and pod.executor.cls.is_async()):
+        return pool
+    calls = concurrency_of(pod)
+    takes_batches = pod.stateful or pod.executor.cls.overrides("process_batch")
+    size = pool.batch_size if takes_batches else 1
+    # Spare tasks wait in the worker, which then never waits for the gateway.
+    return replace(pool, concurrency=calls + math.ceil(calls / 4), batched=True, batch_size=size)
+
+
+def settings_of(spec: FlowSpec, pod: PodSpec, pool: Pool) -> dict[str, Any]:
+    """The fields of a worker's Context that say how its executor is called."""
+    assert pod.executor
+    cls, options = pod.executor.cls, pod.options
+    return {
+        "replicas": pool.replicas,
+        "concurrency": concurrency_of(pod),
+        "timeout": pool.timeout,
+        "retries": pool.retries,
+        "batch_tokens": cls.default_batch_tokens,
+        "batch_bytes": cls.default_batch_bytes,
+        "cache": list(options.cache),
+        "cache_folder": os.path.abspath(
+            os.environ.get("FLOWRT_CACHE") or spec.path.parent / CACHE_FOLDER
+        ),
+    }
+
+
+def prefetch_of(spec: FlowSpec, pools: Mapping[str, Pool]) -> int:
+    """The flow's `prefetch`. Unless the user set it, wide enough to keep `async` pods busy."""
+    options = spec.options
+    if "prefetch" in options.model_fields_set:
+        return options.prefetch
+    wanted = [options.prefetch]
+    for pod in spec.pods:
+        if pod.executor and pod.executor.cls.is_async():
+            pool = pools[pod.name]
+            tasks = pool.concurrency * pool.shards * pool.replicas
+            rows = tasks * max(2 * pool.batch_size, _WINDOW_SLACK)
+            wanted.append(math.ceil(rows / options.request_size))
+    return max(wanted)
 
 
 class Planner:
