@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -41,6 +41,8 @@ class Request:
     batch: Batch
     on_finish: Callable[[Request], None]
     trace: bool = False
+    # Rows that failed in an earlier run. If they kill a worker again, the pod is not to blame.
+    failed_before: Container[int] = ()
 
     number: int = 0
     # Rows that left early. Every other row went through all stages, unless `error` is set.
