@@ -28,8 +28,8 @@ _BLOCK = 50_000
 class TextSegmenter(Executor):
     """Cuts at a heading, else a paragraph, a sentence, a line, a clause or a word.
 
-    A chunk's tags hold its `start` and `end` in the document's text. A document that already
-    has chunks or an embedding passes as it is.
+    A chunk's tags hold its `start` and `end` in the document's text, and its `page` in a PDF.
+    A document that already has chunks or an embedding passes as it is.
 
     Args:
         model: The encoder's model, whose tokens are counted.
@@ -53,11 +53,15 @@ class TextSegmenter(Executor):
     def process(self, doc: Document) -> None:
         if doc.chunks or doc.embedding is not None:
             return
-        text = doc.text
-        doc.chunks = [
-            Document(text=text[start:end], tags={"start": start, "end": end})
-            for start, end in self._spans(text)
-        ]
+        paged = doc.mime_type == "application/pdf"
+        offset = 0
+        # A chunk never spans pages, which a PDF's text separates by form feeds.
+        for page, text in enumerate(doc.text.split("\f") if paged else [doc.text], 1):
+            for start, end in self._spans(text):
+                tags = {"start": offset + start, "end": offset + end}
+                tags |= {"page": page} if paged else {}
+                doc.chunks.append(Document(text=text[start:end], tags=tags))
+            offset += len(text) + 1
 
     def _spans(self, text: str) -> Iterator[tuple[int, int]]:
         start = 0

@@ -16,11 +16,10 @@ from pydantic_core import to_jsonable_python
 from flowrt.errors import FlowError, FlowrtError, describe, suggest
 from flowrt.executor import Executor
 from flowrt.loading import Recipe, executors_in, load_class, load_module, parameters
+from flowrt.spec import dialect
 from flowrt.spec.model import ExecutorSpec
 from flowrt.spec.schema import ExecutorFile, Uses
 from flowrt.spec.source import Place, Source, explain
-
-PLAIN_JOINS = ("_pass", "_merge")
 
 Arguments = dict[str, tuple[Any, Place]]
 
@@ -46,11 +45,12 @@ def resolve(
             return None
         uses, place = source.value or {}, Place(source)
     if not isinstance(uses, str):
+        dialect.translate_executor(uses, place)
         file = place.validate(ExecutorFile, uses, jtype="_pass")
         modules = modules + python_files(file.py_modules + file.metas.py_modules, place)
         arguments = located(file.with_, place["with"]) | arguments
         uses = file.jtype
-    if uses in PLAIN_JOINS:
+    if uses in dialect.JOINS:
         for name, (_, where) in arguments.items():
             where.report(f"`{name}` is an argument, but this pod has no executor in `uses`")
         return None
@@ -88,12 +88,16 @@ def _find(uses: str, place: Place, modules: list[str]) -> tuple[str, str] | None
             return known[name], name
         registered = entry_points(group="flowrt.executors")
         if name not in registered.names:
-            choices = [*registered.names, *known, *PLAIN_JOINS]
-            place.report(f"unknown executor `{name}`. {suggest(name, choices)}")
+            choices = [*registered.names, *known, "_merge"]
+            unknown = f"unknown executor `{name}`. {suggest(name, choices)}"
+            place.report(dialect.refusal(name) or unknown)
             return None
         module, name = registered[name].module, registered[name].attr
     elif module.endswith(".py"):
         module = str(place.path(module))
+    elif refusal := dialect.refusal(uses):
+        place.report(refusal)
+        return None
     return (module, name) if _imports(module, place) else None
 
 

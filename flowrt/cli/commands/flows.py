@@ -57,3 +57,11 @@ def graph(flow: str, variables: dict[str, str], mermaid: bool, workspace: Path) 
 
     spec = load_spec(flow, variables)
     click.echo(drawing.mermaid(spec) if mermaid else drawing.text(spec))
+
+
+@command("schema")
+def schema(workspace: Path) -> None:
+    """Print the JSON Schema of flow files, for an editor."""
+    from flowrt.spec.reference import json_schema
+
+    print_json(json_schema())

@@ -1,0 +1,62 @@
+import json
+
+import numpy as np
+import pytest
+
+from flowrt import Context, Document
+from flowrt_executors.models import DEFAULT_TEXT_MODEL, ModelFiles
+from flowrt_executors.text_encoder import TextEncoder
+
+
+def opened(**arguments):
+    encoder = TextEncoder(**arguments)
+    encoder.open(Context())
+    return encoder
+
+
+def vectors(encoder, *texts, queries=False):
+    return np.array(encoder.encode([Document(text=text) for text in texts], queries))
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return opened()
+
+
+def test_meaning_decides_nearness(encoder):
+    dog, puppy, tax = vectors(encoder, "a dog barks", "the puppy is yapping", "income tax rates")
+    assert dog.shape == (384,)
+    assert np.linalg.norm(dog) == pytest.approx(1)
+    assert dog @ puppy > 0.4 > 0.2 > dog @ tax
+
+
+def test_a_vector_does_not_depend_on_its_batch_mates(encoder):
+    assert (vectors(encoder, "oak")[0] == vectors(encoder, "elm " * 99, "oak")[1]).all()
+
+
+def test_text_beyond_the_window_still_counts():
+    encoder = opened(max_tokens=16)
+    plain, longer, word = vectors(encoder, "moss " * 14, "moss " * 14 + "lighthouse", "lighthouse")
+    assert longer @ word > plain @ word + 0.05
+
+
+def test_a_folder_brings_its_own_pooling_window_and_prefixes(encoder, tmp_path):
+    hub = ModelFiles(DEFAULT_TEXT_MODEL)
+    (tmp_path / "tokenizer.json").symlink_to(hub.require("tokenizer.json"))
+    (tmp_path / "model.onnx").symlink_to(hub.require("onnx/model_quantized.onnx"))
+    (tmp_path / "1_Pooling").mkdir()
+    for name, config in {
+        "1_Pooling/config.json": {"pooling_mode_cls_token": True},
+        "sentence_bert_config.json": {"max_seq_length": 40},
+        "config_sentence_transformers.json": {"prompts": {"query": "find: "}},
+    }.items():
+        (tmp_path / name).write_text(json.dumps(config))
+    local = opened(model=tmp_path)
+    assert local.tokenizer.truncation["max_length"] == 40
+    assert (vectors(local, "oak", queries=True) == vectors(opened(pooling="cls"), "find: oak")).all()
+    assert not np.allclose(vectors(local, "oak"), vectors(encoder, "oak"), atol=1e-3)
+
+
+def test_precision_is_no_part_of_the_identity():
+    identity = TextEncoder.identity({"model": "a/b", "precision": "fp32", "pooling": None})
+    assert identity == {"model": "a/b"}
