@@ -8,20 +8,14 @@ import numpy as np
 
 from flowrt import Context, Document, Encoder
 from flowrt.document import Vector
-from flowrt_executors.models import DEFAULT_TEXT_MODEL, ModelFiles, model_identity
-
-_FULL_WEIGHTS = ("onnx/model.onnx", "model.onnx")
-_WEIGHTS = {
-    "int8": ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model_quint8_avx2.onnx"),
-    "fp32": (),
-}
+from flowrt_executors.models import DEFAULT_TEXT_MODEL, ModelFiles, model_identity, open_session
 
 
 class TextEncoder(Encoder):
     """Gives each chunk a unit vector. A text beyond the window is averaged over its parts.
 
     Args:
-        model: A hub model with ONNX weights, or a folder that holds one.
+        model: A hub model, or a folder that holds one.
         pooling: How token vectors become one. By default, as the model's files say, else `mean`.
         max_tokens: The window. By default the model's own.
         query_prefix: Text put before a query. By default the model's own prompt, if any.
@@ -50,8 +44,6 @@ class TextEncoder(Encoder):
         return chosen | {"model": model_identity(arguments["model"])}
 
     def open(self, context: Context) -> None:
-        import onnxruntime
-
         files = self.files
         self.tokenizer = files.tokenizer()
         self.tokenizer.enable_truncation(self.max_tokens or files.window())
@@ -61,15 +53,7 @@ class TextEncoder(Encoder):
             True: query if self.query_prefix is None else self.query_prefix,
             False: passage if self.passage_prefix is None else self.passage_prefix,
         }
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = context.threads
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        weights = files.require(*_WEIGHTS[self.precision], *_FULL_WEIGHTS)
-        if weights.name == "model.onnx":
-            # A large model keeps its weights in a second file.
-            files.find("onnx/model.onnx_data")
-        self.session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
+        self.session = open_session(files.onnx(self.precision), context.threads)
         self.inputs = [each.name for each in self.session.get_inputs()]
         self.output = [self.session.get_outputs()[0].name]
 

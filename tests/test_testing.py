@@ -3,9 +3,9 @@ import os
 import sys
 
 import pytest
-from pods import HashEncoder, Sentences
 
 from flowrt import Document, DocumentError, Executor, testing
+from pods import HashEncoder, Sentences
 
 
 class Picky(Executor):

@@ -14,7 +14,7 @@ from flowrt.errors import UsageError
 from flowrt.routing.plan import Pool
 from flowrt.runtime.cores import usable_cores
 from flowrt.runtime.gateway import Deployment
-from flowrt.runtime.planner import is_encoder, is_indexer, pool_of
+from flowrt.runtime.planner import is_encoder, is_indexer, pool_of, settings_of
 from flowrt.runtime.worker import Setup
 from flowrt.spec.model import FlowSpec, PodSpec
 from flowrt.store import workspace as ws
@@ -67,6 +67,7 @@ class Binding(contextlib.ExitStack):
             recipe = replace(recipe, arguments=settings | dict(recipe.arguments))
         feeder = self.pods.get(pod.needs[0])
         context = {
+            **settings_of(self.spec, pod, pool),
             "pod": pod.name,
             "shards": pool.shards,
             "threads": self._threads if _is_heavy(pod) else 1,

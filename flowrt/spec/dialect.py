@@ -94,7 +94,9 @@ def translate_flow(value: dict[str, Any], root: Place) -> None:
     for step, pod in steps:
         if isinstance(pod, dict):
             if pod.get("method") == "inspect":
-                root["pods"][step]["method"].report("there is no `inspect`. Use a branch and a join")
+                root["pods"][step]["method"].report(
+                    "there is no `inspect`. Use a branch and a join"
+                )
             if isinstance(pod.get("polling"), dict):
                 # By endpoint. A stateful pod already writes to one shard and searches all.
                 ignored.append("polling")

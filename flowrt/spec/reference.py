@@ -51,5 +51,7 @@ def jina_table() -> str:
             else:
                 effect = f"the same as `{meaning}`" if meaning else "no effect"
             groups.setdefault(effect, []).append(f"`{name}`")
-        lines += [f"| {where} | {', '.join(names)} | {effect} |" for effect, names in groups.items()]
+        lines += [
+            f"| {where} | {', '.join(names)} | {effect} |" for effect, names in groups.items()
+        ]
     return "\n".join(lines) + "\n"

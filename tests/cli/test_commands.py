@@ -70,7 +70,9 @@ def test_query_show_and_export(indexed):
 
 
 def test_a_malformed_line_fails_alone_by_file_and_line(project):
-    project.write("mixed.jsonl", '{"id": "a", "text": "One."}\n{"id": \n{"id": "b", "text": "Two."}\n')
+    project.write(
+        "mixed.jsonl", '{"id": "a", "text": "One."}\n{"id": \n{"id": "b", "text": "Two."}\n'
+    )
     done = project.run("index", "index.yml", "mixed.jsonl", "--json", status=3)
     assert "mixed.jsonl:2" in done.stderr
     assert [json.loads(done.stdout)[key] for key in ("indexed", "failed")] == [2, 1]

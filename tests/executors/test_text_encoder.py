@@ -53,7 +53,9 @@ def test_a_folder_brings_its_own_pooling_window_and_prefixes(encoder, tmp_path):
         (tmp_path / name).write_text(json.dumps(config))
     local = opened(model=tmp_path)
     assert local.tokenizer.truncation["max_length"] == 40
-    assert (vectors(local, "oak", queries=True) == vectors(opened(pooling="cls"), "find: oak")).all()
+    assert (
+        vectors(local, "oak", queries=True) == vectors(opened(pooling="cls"), "find: oak")
+    ).all()
     assert not np.allclose(vectors(local, "oak"), vectors(encoder, "oak"), atol=1e-3)
 
 

@@ -22,7 +22,19 @@ def cut(segmenter, text, **fields):
 
 
 pieces = st.sampled_from(
-    ["moss ", "Lighthouse. ", "\n\n", "\n# Title\n", "東京都", "。", "zxqvj" * 9, "a,b;", "é́", "\t", "🙂"]
+    [
+        "moss ",
+        "Lighthouse. ",
+        "\n\n",
+        "\n# Title\n",
+        "東京都",
+        "。",
+        "zxqvj" * 9,
+        "a,b;",
+        "é́",
+        "\t",
+        "🙂",
+    ]
 )
 
 
@@ -50,7 +62,10 @@ def test_cuts_fall_on_the_strongest_boundary(segmenter):
 def test_a_chunk_of_a_pdf_knows_its_page(segmenter):
     pages = ["First page. " * 9, "", "Third page. " * 2]
     chunks = cut(segmenter, "\f".join(pages), mime_type="application/pdf")
-    assert {(chunk.text[:5], chunk.tags["page"]) for chunk in chunks} == {("First", 1), ("Third", 3)}
+    assert {(chunk.text[:5], chunk.tags["page"]) for chunk in chunks} == {
+        ("First", 1),
+        ("Third", 3),
+    }
 
 
 def test_a_document_with_its_own_embedding_is_not_cut(segmenter):
