@@ -1,65 +1,115 @@
-"""Serve a flow over HTTP until it is interrupted."""
+"""Serve flows over HTTP until the process is interrupted, or a flow halts."""
 
-import asyncio
+import contextlib
+import errno
+import gc
+import logging
 import socket
-import sys
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
-from pydantic import BaseModel
 
-from flowrt.document import Document
 from flowrt.errors import UsageError
 from flowrt.flow import Flow
-from flowrt.query import Query, Retrieval
-from flowrt.runtime.searches import Search
-from flowrt.server.replies import search_reply
+from flowrt.server import logs
+from flowrt.server.access import TOKEN_VARIABLE, Access, Allowed, is_loopback, load_tokens
+from flowrt.server.app import make_app
+from flowrt.server.service import Served, Service
 from flowrt.spec.model import FlowSpec
 
+log = logging.getLogger("flowrt.server")
+
 DEFAULT_PORT = 45678
+# How long an interrupted server waits for the requests that it has begun.
+GRACE_SECONDS = 5
+# Longer than the idle limits of common proxies, so that they close a connection first.
+KEEP_ALIVE_SECONDS = 75
 
 
-class SearchBody(BaseModel):
-    data: list[str]
-    top_k: int = 10
-    offset: int = 0
-    retrieval: Retrieval = "hybrid"
+@dataclass(frozen=True)
+class Settings:
+    host: str
+    port: int | None
+    tokens: Path | None
+    allow_host: tuple[str, ...]
+    allow_origin: tuple[str, ...]
+    queue: int
+    timeout: float
+    log_format: str
 
 
-def make_app(flow: Flow) -> FastAPI:
-    app = FastAPI(docs_url=None, redoc_url=None)
+def serve(
+    query: FlowSpec | None, index: FlowSpec | None, workspace: Path, settings: Settings
+) -> None:
+    logs.set_up(as_json=settings.log_format == "json")
+    tokens = load_tokens(settings.tokens)
+    access = Access(tokens, Allowed(settings.allow_host, settings.allow_origin), settings.host)
+    ports = [settings.port, *(spec.options.port_expose for spec in (index, query) if spec)]
+    port = next((each for each in ports if each is not None), DEFAULT_PORT)
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(_listen(settings.host, port, bool(tokens)))
 
-    @app.post("/api/search")
-    async def search(body: SearchBody) -> Any:
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[Search] = loop.create_future()
+        def start(spec: FlowSpec) -> Served:
+            flow = stack.enter_context(Flow(spec, workspace, lazy=True))
+            flow.start(wait=False)
+            return Served(flow, settings.queue)
 
-        def finish(search: Search) -> None:
-            loop.call_soon_threadsafe(done.set_result, search)
+        # The writer comes first, because it creates a workspace that does not exist yet.
+        writes = start(index) if index else None
+        service = Service(start(query) if query else None, writes, settings.timeout)
+        config = uvicorn.Config(
+            make_app(service, access, bool(tokens)),
+            loop="uvloop",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=GRACE_SECONDS,
+        )
+        # A full collection would otherwise walk every imported module in the middle of a query.
+        gc.freeze()
+        _Server(config, service, _url(listener)).run([listener])
+        if service.error:
+            raise service.error
 
-        query = Query.checked(**body.model_dump(exclude={"data"}))
-        flow.submit_search([Document(text=text) for text in body.data], query, finish)
-        return search_reply((await done).answers())
 
-    @app.get("/health")
-    async def health() -> Any:
-        return {"ok": True}
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service, url: str) -> None:
+        super().__init__(config)
+        self._service, self._url, self._announced = service, url, False
 
-    @app.get("/ready")
-    async def ready() -> Any:
-        return {"ready": flow.is_ready}
+    async def on_tick(self, counter: int) -> bool:
+        if not self._announced and self._service.is_ready:
+            self._announced = True
+            only = "" if self._service.queries else " (writes only: there is no query flow)"
+            log.info("serving on %s%s", self._url, only)
+        return await super().on_tick(counter) or self._service.error is not None
 
-    return app
 
-
-def serve(spec: FlowSpec, workspace: Path, host: str, port: int | None) -> None:
-    port = next(each for each in (port, spec.options.port_expose, DEFAULT_PORT) if each is not None)
+def _listen(host: str, port: int, has_tokens: bool) -> socket.socket:
     try:
-        listener = socket.create_server((host, port))
-    except OSError as error:
-        raise UsageError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    with listener, Flow(spec, workspace) as flow:
-        print(f"serving on http://{host}:{listener.getsockname()[1]}", file=sys.stderr)
-        uvicorn.Server(uvicorn.Config(make_app(flow), log_level="warning")).run([listener])
+        found = socket.getaddrinfo(host or None, port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE)
+        # A name such as localhost has addresses of both kinds, and every client speaks IPv4.
+        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        if not has_tokens and not is_loopback(str(address[0])):
+            raise UsageError(
+                f"other machines can reach {host or address[0]}, so it needs an API token. "
+                f"Set {TOKEN_VARIABLE}, or pass --tokens FILE."
+            )
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", 0) == errno.EADDRINUSE:
+            raise UsageError(
+                f"port {port} on {host} is in use. Choose another with --port; 0 picks a free one."
+            ) from None
+        raise UsageError(f"cannot listen on {host}:{port}: {error}") from None
+
+
+def _url(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

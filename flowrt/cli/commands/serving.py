@@ -1,21 +1,109 @@
-"""Commands that serve HTTP."""
+"""Commands that serve HTTP: search, serve."""
 
+import logging
+import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from flowrt.cli.options import command, query_spec, variables_option
+from flowrt.errors import FlowrtError, UsageError
+
+if TYPE_CHECKING:
+    from flowrt.spec.model import FlowSpec
+
+_OPTIONS = [
+    click.option(
+        "--host",
+        default="127.0.0.1",
+        show_default=True,
+        help="The address to listen on. Any but a loopback one needs a token.",
+    ),
+    click.option(
+        "--port", type=click.IntRange(0, 65535), help="By default 45678; 0 picks a free one."
+    ),
+    click.option(
+        "--tokens",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="A YAML file of API tokens. FLOWRT_TOKEN sets a single one.",
+    ),
+    click.option(
+        "--allow-host", metavar="NAME", multiple=True, help="A name that clients reach it by."
+    ),
+    click.option(
+        "--allow-origin", metavar="URL", multiple=True, help="A site whose pages may call it."
+    ),
+    click.option(
+        "--queue",
+        type=click.IntRange(0),
+        default=256,
+        show_default=True,
+        help="How many requests may wait for the flow. More get a 503.",
+    ),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0.001, 86400),
+        default=30,
+        show_default=True,
+        help="Seconds that a search may take.",
+    ),
+    click.option(
+        "--log-format",
+        type=click.Choice(["text", "json"]),
+        default="text",
+        help="With json, one object a line, and one for each request.",
+    ),
+    variables_option,
+]
+
+
+def _server_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
 
 
 @command("search")
 @click.argument("flow", required=False)
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), help="By default 45678; 0 picks a free one.")
-@variables_option
-def search(
-    flow: str | None, host: str, port: int | None, variables: dict[str, str], workspace: Path
-) -> None:
-    """Serve queries over HTTP, read-only."""
-    from flowrt.server.serving import serve
+@_server_options
+def search(flow: str | None, variables: dict[str, str], workspace: Path, **settings: Any) -> None:
+    """Serve queries and the search page over HTTP, read-only."""
+    _serve(query_spec(flow, workspace, variables), None, workspace, settings)
 
-    serve(query_spec(flow, workspace, variables), workspace, host, port)
+
+@command("serve")
+@click.argument("flow")
+@click.option("--query-flow", metavar="FLOW", help="By default query.yml beside FLOW, if any.")
+@_server_options
+def serve(
+    flow: str, query_flow: str | None, variables: dict[str, str], workspace: Path, **settings: Any
+) -> None:
+    """Serve an index flow's writes, and search, on one port."""
+    from flowrt.spec.loader import load_spec
+
+    index = load_spec(flow, variables)
+    if not any(pod.stateful and not pod.options.read_only for pod in index.pods):
+        raise UsageError(f"{flow} stores nothing. Name an index flow, or use `flowrt search`.")
+    if not query_flow and (beside := index.path.with_name("query.yml")).is_file():
+        query_flow = str(beside)
+    query = query_spec(query_flow, workspace, variables) if query_flow else None
+    _serve(query, index, workspace, settings)
+
+
+def _serve(
+    query: "FlowSpec | None", index: "FlowSpec | None", workspace: Path, settings: dict[str, Any]
+) -> None:
+    from flowrt.cli import INTERRUPTED
+    from flowrt.server import serving
+
+    try:
+        serving.serve(query, index, workspace, serving.Settings(**settings))
+    except (KeyboardInterrupt, FlowrtError) as error:
+        if settings["log_format"] != "json":
+            raise
+        # The last line of a JSON log must be JSON too.
+        failed = isinstance(error, FlowrtError)
+        serving.log.log(logging.ERROR if failed else logging.INFO, "%s", str(error) or "stopped")
+        sys.exit(getattr(error, "exit_status", INTERRUPTED))

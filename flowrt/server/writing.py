@@ -1,0 +1,153 @@
+"""/api/index and /api/delete."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import xxhash
+from fastapi import APIRouter, Request, Response
+
+from flowrt import codec
+from flowrt.document import DEFAULT_COLLECTION, Document, Key, weigh
+from flowrt.errors import UsageError
+from flowrt.filters import check_filter, matches
+from flowrt.runtime.writer import Submission
+from flowrt.runtime.writes import Result, Write
+from flowrt.server import bodies, stored
+from flowrt.server.access import caller
+from flowrt.server.openapi import DeleteReply, IndexReply
+from flowrt.server.service import Patience, Served, Service, resolver
+from flowrt.server.wire import Json, Refusal
+
+_OUTSIDE = Result("failed", "gateway", "its tags do not pass this token's filter")
+_TAKEN = Result("failed", "gateway", "this token may not write that id; choose another")
+
+
+class Applier:
+    """Applies writes for any route, under the caller's filter."""
+
+    def __init__(self, service: Service, served: Served) -> None:
+        self._service, self._served = service, served
+        # Per key, the end of the latest request that writes it.
+        self._latest: dict[Key, asyncio.Future[None]] = {}
+
+    async def apply(
+        self, request: Request, writes: Sequence[Write], scope: stored.Filter | None
+    ) -> list[Result]:
+        """Returns once each write is durable or has failed. Once begun, it outlasts its client."""
+        size = sum(weigh(write.doc) for write in writes)
+        async with Patience(request.receive, self._service.timeout):
+            await self._served.take_credit(size)
+        keys = {write.doc.key for write in writes}
+        earlier = {self._latest[key] for key in keys & self._latest.keys()}
+        ended = asyncio.get_running_loop().create_future()
+        self._latest |= dict.fromkeys(keys, ended)
+        try:
+            # No other write of these keys may come between the check and the write.
+            if earlier:
+                await asyncio.wait(earlier)
+            refused = await self._refusals(writes, keys, scope) if scope else [None] * len(writes)
+            results = iter(await self._submit([w for w, no in zip(writes, refused) if not no]))
+            return [refusal or next(results) for refusal in refused]
+        finally:
+            ended.set_result(None)
+            for key in keys:
+                if self._latest.get(key) is ended:
+                    del self._latest[key]
+            self._served.return_credit(size)
+
+    async def _refusals(
+        self, writes: Sequence[Write], keys: set[Key], scope: stored.Filter
+    ) -> list[Result | None]:
+        def refusal(write: Write, hidden: set[Key]) -> Result | None:
+            if write.action == "delete":
+                return Result("absent") if write.doc.key in hidden else None
+            if not matches(scope, write.doc.tags):
+                return _OUTSIDE
+            return _TAKEN if write.doc.key in hidden else None
+
+        def check() -> list[Result | None]:
+            hidden = stored.keys_outside(self._served.flow.workspace, keys, scope)
+            return [refusal(write, hidden) for write in writes]
+
+        return await asyncio.to_thread(check)
+
+    async def _submit(self, writes: Sequence[Write]) -> list[Result]:
+        done: asyncio.Future[Submission] = asyncio.get_running_loop().create_future()
+        self._served.flow.writer.submit(Submission(writes, resolver(done)))
+        submission = await done
+        if submission.error:
+            self._service.write_error = submission.error
+            raise submission.error
+        return [result for result in submission.results if result]
+
+
+def add_routes(router: APIRouter, service: Service) -> None:
+    if not (served := service.writes):
+        router.add_api_route("/api/index", _read_only, methods=["POST"], include_in_schema=False)
+        router.add_api_route("/api/delete", _read_only, methods=["POST"], include_in_schema=False)
+        return
+    applier, workspace = Applier(service, served), served.flow.workspace
+
+    @router.post("/api/index", response_model=IndexReply)
+    async def index(request: Request, body: bodies.IndexBody) -> Response:
+        """Add or replace documents. The reply comes once they are on disk."""
+        token = caller(request)
+        token.require_writing()
+        docs = [
+            bodies.new_document(item, body.collection, f"data[{n}]")
+            for n, item in enumerate(body.data)
+        ]
+        for doc in docs:
+            # The filter's check needs the key, so this cannot be left to the writer.
+            doc.id = doc.id or _content_id(doc)
+        results = await applier.apply(request, list(map(Write, docs)), token.filter)
+        return Json({"index": _reply([doc.key for doc in docs], results)})
+
+    @router.post("/api/delete", response_model=DeleteReply)
+    async def delete(request: Request, body: bodies.DeleteBody) -> Response:
+        """Delete documents by id, or all that pass a filter."""
+        token = caller(request)
+        token.require_writing()
+        scope: stored.Filter | None = token.filter
+        keys = [(body.collection or DEFAULT_COLLECTION, str(id)) for id in body.ids or ()]
+        if body.filter is not None:
+            scope = _narrowed(body.filter, scope)
+            keys = await asyncio.to_thread(stored.keys_matching, workspace, scope, body.collection)
+        results: list[Result] = []
+        for start in range(0, len(keys), bodies.MAX_DOCUMENTS):
+            group = keys[start : start + bodies.MAX_DOCUMENTS]
+            writes = [Write(Document(collection=name, id=id), "delete") for name, id in group]
+            results += await applier.apply(request, writes, scope)
+        return Json({"delete": _reply(keys, results)})
+
+
+async def _read_only() -> None:
+    raise Refusal(403, "this server is read-only; `flowrt serve FLOW` also takes writes")
+
+
+def _narrowed(filter: stored.Filter, scope: stored.Filter | None) -> stored.Filter:
+    if not filter:
+        raise Refusal(409, "`filter` is empty, and would delete everything", "filter")
+    both = {"$and": [filter, scope]} if scope else filter
+    try:
+        check_filter(both)
+    except UsageError as error:
+        raise Refusal(400, str(error), "filter") from None
+    return both
+
+
+def _content_id(doc: Document) -> str:
+    content = [doc.text, doc.blob, doc.mime_type, repr(doc.tags), doc.embedding]
+    return xxhash.xxh3_64_hexdigest(codec.dumps(content))
+
+
+def _reply(keys: Sequence[Key], results: Sequence[Result]) -> dict[str, Any]:
+    # To a client, a document that is known to fail has failed.
+    statuses = ["failed" if each.status == "known" else each.status for each in results]
+    docs = [
+        {"id": id, "collection": collection, "status": status, "pod": end.pod, "error": end.error}
+        for (collection, id), status, end in zip(keys, statuses, results)
+    ]
+    return {"docs": docs, "counts": Counter(statuses)}
