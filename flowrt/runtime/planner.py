@@ -149,6 +149,11 @@ class Planner:
                 return source
             if self.look_up and _offers(pod, "survey") and self.pools[pod.name].shards > 1:
                 source = self._broadcast(pod, source, "survey", counted=False)
+            followers = [each for each in self.spec.pods if pod.name in each.needs]
+            ranker = followers[0].executor if len(followers) == 1 else None
+            if _offers(pod, "propose") and ranker and hasattr(ranker.cls, "asks"):
+                # The ranker takes bare candidates, and reads only those that it keeps.
+                return self._broadcast(pod, source, ranker.cls.asks(ranker.recipe.arguments))
             return self._broadcast(pod, source, "search", cut=not pod.reduced_later)
         # An indexer hears of no delete: the ledger retires its versions.
         skipped = self.operation == "delete" and is_indexer(pod)
