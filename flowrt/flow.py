@@ -25,17 +25,22 @@ from flowrt.runtime.binding import Binding
 from flowrt.runtime.gateway import Gateway
 from flowrt.runtime.index_run import IndexRun, Report
 from flowrt.runtime.launcher import Launcher, LocalLauncher
-from flowrt.runtime.planner import Operation, Planner, call_every_shard
+from flowrt.runtime.planner import Operation, Planner, call_every_shard, prefetch_of
 from flowrt.runtime.searches import Search
 from flowrt.runtime.streams import OrderedStream, in_requests
 from flowrt.runtime.trace import is_tracing, log_routes
 from flowrt.runtime.writer import Writer
 from flowrt.runtime.writes import Write
-from flowrt.sources import reading
-from flowrt.sources.inputs import InputOptions, resolve_inputs
+from flowrt.sources import fetching
+from flowrt.sources.history import History
+from flowrt.sources.inputs import Input, resolve_inputs
+from flowrt.sources.preview import Change, changes
+from flowrt.sources.reading import Reading
+from flowrt.sources.syncing import Sync
 from flowrt.spec.loader import load_spec
 from flowrt.spec.model import FlowSpec
 from flowrt.store.ledger import Ledger
+from flowrt.store.manifest import MANIFEST_FILE
 from flowrt.store.timeline import ReadPoints
 
 StrPath = str | os.PathLike[str]
@@ -59,7 +64,7 @@ class Flow:
         self.workspace = Path(workspace).resolve()
         self._lazy, self._make_launcher = lazy, launcher
         self._binding = Binding(spec, self.workspace)
-        self._lock = threading.RLock()
+        self._lock, self._pid = threading.RLock(), os.getpid()
         self._gateway: Gateway | None = None
         self._writer: Writer | None = None
         self._points: ReadPoints | None = None
@@ -91,7 +96,8 @@ class Flow:
         self.close()
 
     def _open(self) -> None:
-        deployments = self._binding.deployments() | reading.deployments(self.spec)
+        self._pid = os.getpid()
+        deployments = self._binding.deployments() | fetching.deployments(self.spec, self.workspace)
         budget, launcher = self.spec.options.prefetch_bytes, self._make_launcher()
         self._gateway = Gateway(deployments, launcher, budget, self._binding.note_embedding)
 
@@ -106,6 +112,9 @@ class Flow:
             self.gateway.wait_ready(list(self._binding.pools))
 
     def close(self) -> None:
+        if os.getpid() != self._pid:
+            # A forked child shares the parent's files, and must leave them alone.
+            return
         with self._lock, contextlib.ExitStack() as closing:
             # In reverse: the gateway finishes every request before the writer goes.
             closing.callback(self._binding.close)
@@ -129,8 +138,13 @@ class Flow:
         """Live counters by pod, since the flow started."""
         return {name: self.gateway.core.stats[name] for name in self._binding.pools}
 
+    @property
+    def shape(self) -> str:
+        """A hash of all that decides what becomes of a document."""
+        return self._binding.shape
+
     def window(self) -> Window:
-        return Window(self.spec.options.prefetch, self.spec.options.prefetch_bytes)
+        return Window(prefetch_of(self.spec, self._binding.pools), self.spec.options.prefetch_bytes)
 
     def _make_plan(self, operation: Operation, look_up: bool = False) -> Plan:
         return Planner(self.spec, self._binding.pools, operation, look_up).plan()
@@ -149,8 +163,8 @@ class Flow:
                 self._writer = Writer(ledger, gateway, self._write_plan, self._binding.shape)
             return self._writer
 
-    def _write_plan(self, operation: Operation) -> Plan:
-        return self._plan(operation, self._has_vectors_to_reuse)
+    def _write_plan(self, operation: Operation, redo: bool) -> Plan:
+        return self._plan(operation, self._has_vectors_to_reuse and not redo)
 
     def index(
         self, docs: Iterable[Document], request_size: int | None = None, *, redo: bool = False
@@ -171,12 +185,22 @@ class Flow:
         report: Report | None = None,
     ) -> Report:
         """Apply a mix of writes and deletes. Pass a `report` to watch it fill."""
-        report = report or Report()
+        return self._write([writes], request_size, redo, report or Report())
+
+    def _write(
+        self,
+        bursts: Iterable[Iterable[Write]],
+        request_size: int | None,
+        redo: bool,
+        report: Report,
+    ) -> Report:
+        """Each burst is published in full before the next is taken."""
         started, report.pods = monotonic(), self.stats
         try:
             run = IndexRun(self.writer, self.window(), report, redo)
-            run.run(writes, self._request_size(request_size))
-            if report.received > report.unchanged + report.known + report.absent:
+            for burst in bursts:
+                run.run(burst, self._request_size(request_size))
+            if report.indexed or report.deleted or report.dropped or report.failed:
                 self._finish_indexers()
                 self._has_vectors_to_reuse = True
         finally:
@@ -193,12 +217,67 @@ class Flow:
             for outcome in request.outcomes.values():
                 raise RunError(f"{outcome.pod} cannot compact its data: {outcome.reason}")
 
+    # Inputs
+
+    def inputs(self, given: Sequence[str] = (), **settings: Any) -> list[Input]:
+        """Sources as `flowrt index` takes them or, with none, the flow's own `inputs`.
+
+        `settings` are keys of an input, such as `text_fields`, and hold for all of them.
+        """
+        return resolve_inputs(given, self.spec.inputs, settings)
+
     def read(
-        self, inputs: Sequence[str] = (), options: InputOptions | None = None
-    ) -> reading.Reading:
-        """The writes that some files and folders stand for, or the flow's own `inputs` do."""
-        resolved = resolve_inputs(inputs, self.spec.inputs)
-        return reading.Reading(self.gateway, resolved, options or InputOptions(), self.workspace)
+        self, inputs: Sequence[str] = (), *, limit: int | None = None, **settings: Any
+    ) -> Reading:
+        """A write for every document of some inputs."""
+        return Reading(self, self.inputs(inputs, **settings), limit)
+
+    def sync(
+        self,
+        inputs: Sequence[str] = (),
+        *,
+        limit: int | None = None,
+        redo: bool = False,
+        allow_mass_delete: bool = False,
+        report: Report | None = None,
+        on_start: Callable[[Reading], None] = lambda reading: None,
+        **settings: Any,
+    ) -> Report:
+        """Index what has changed in some inputs, and delete what has left them."""
+        sources, report = self.inputs(inputs, **settings), report or Report()
+        self.writer  # noqa: B018  It creates and locks the workspace.
+        with contextlib.closing(Ledger(self.workspace, write=True)) as ledger:
+            history = History(ledger)
+            history.note_inputs(sources)
+            sync = Sync(self, sources, history, limit, redo, allow_mass_delete)
+            on_start(sync.reading)
+            try:
+                self._write(sync.bursts(), None, redo, report)
+            finally:
+                sync.add_to(report)
+            history.note_records(sync.reading.record_files())
+        sync.raise_if_refused()
+        return report
+
+    @contextlib.contextmanager
+    def preview(
+        self,
+        inputs: Sequence[str] = (),
+        *,
+        limit: int | None = None,
+        redo: bool = False,
+        allow_mass_delete: bool = False,
+        **settings: Any,
+    ) -> Iterator[tuple[Sync, Iterator[tuple[Change, Write]]]]:
+        """A sync that writes nothing, and the changes that it would make."""
+        sources = self.inputs(inputs, **settings)
+        with contextlib.ExitStack() as closing:
+            ledger = None
+            if (self.workspace / MANIFEST_FILE).exists():
+                ledger = closing.enter_context(contextlib.closing(Ledger(self.workspace)))
+            history = History(ledger) if ledger else None
+            sync = Sync(self, sources, history, limit, redo, allow_mass_delete)
+            yield sync, changes(sync.bursts(), ledger, self.shape, redo)
 
     # Reading
 
@@ -227,7 +306,8 @@ class Flow:
             with self._lock:
                 self._binding.open_for_reading()
                 self._points = self._points or ReadPoints(self.workspace)
-        plan = self._plan("search", query.retrieval != "dense")
+        look_up = query.retrieval != "dense" or any(doc.id and not doc.text for doc in docs)
+        plan = self._plan("search", look_up)
         return Search(gateway, plan, self._points, docs, query, on_done, trace)
 
     def map(

@@ -1,9 +1,12 @@
 """The live display of an index run, and its closing summary."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
-from time import monotonic
+from inspect import iscoroutinefunction
+from time import monotonic, strftime
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -11,41 +14,69 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from flowrt.cli.output import console, excerpt, print_json, table
+from flowrt.cli.output import console, excerpt, plain, print_json, table
 from flowrt.routing.lane import PodStats
+from flowrt.runtime.cores import usable_cores
 from flowrt.runtime.index_run import Report
+from flowrt.runtime.planner import is_indexer
+from flowrt.runtime.writes import Write
+from flowrt.sources.reading import Reading
+from flowrt.spec.model import FlowSpec
 
 OUTCOMES = ("indexed", "unchanged", "dropped", "deleted", "failed")
 _SHOWN_FAILURES = 10
 
 
+# A pod that is busy for less of the time than this is not what holds a run back.
+_BOTTLENECK_SHARE = 0.6
+_SECONDS_WORTH_ADVICE = 1.0
+
+
+class Display:
+    """What is known of a run besides its report. A `quiet` one says nothing if nothing changed."""
+
+    def __init__(self, spec: FlowSpec | None = None, quiet: bool = False) -> None:
+        self.spec, self.quiet = spec, quiet
+        self.reading: Reading | None = None
+
+    def follow(self, reading: Reading) -> None:
+        self.reading = reading
+
+    @property
+    def expected(self) -> int | None:
+        return self.reading.expected if self.reading else None
+
+
 @contextlib.contextmanager
-def reported(
-    report: Report, as_json: bool, expected: Callable[[], int | None] = lambda: None
-) -> Iterator[None]:
+def reported(report: Report, as_json: bool, display: Display | None = None) -> Iterator[None]:
     """Show a run's progress, then its summary. A run that is cut short still says what it did."""
-    finished = False
+    finished, display = False, display or Display()
     try:
-        with _live(report, expected):
+        with _live(report, display):
             yield
         finished = True
     finally:
-        if finished or report.received:
+        changed = report.indexed or report.deleted or report.dropped or report.failed
+        if changed if display.quiet else finished or report.received:
             print_failures(report)
+            skipped = display.reading.skipped if display.reading else Counter()
             if as_json:
-                print_json(summary(report))
+                print_json(summary(report) | {"skipped": skipped})
+            elif display.quiet:
+                console().print(f"{strftime('%X')} {_counts_line(report)}")
             else:
-                print_summary(report)
+                print_summary(report, skipped, display.spec)
+            sys.stdout.flush()
 
 
 @contextlib.contextmanager
-def _live(report: Report, expected: Callable[[], int | None]) -> Iterator[None]:
+def _live(report: Report, display: Display) -> Iterator[None]:
     started, screen = monotonic(), console(stderr=True)
     if not screen.is_terminal:
         yield
         return
     with Live(
-        get_renderable=lambda: _frame(report, expected(), monotonic() - started),
+        get_renderable=lambda: _frame(report, display.expected, monotonic() - started),
         console=screen,
         transient=True,
         redirect_stdout=False,
@@ -87,7 +118,9 @@ def summary(report: Report) -> dict[str, Any]:
     }
 
 
-def print_summary(report: Report) -> None:
+def print_summary(
+    report: Report, skipped: Counter[str] | None = None, spec: FlowSpec | None = None
+) -> None:
     screen = console()
     if busiest_pod(report.pods):
         pods = table("pod", "workers", "done", "dropped", "failed", "restarts", "busy")
@@ -96,10 +129,76 @@ def print_summary(report: Report) -> None:
             busy = pod.busy_seconds / pod.workers / max(report.seconds, 1e-3)
             pods.add_row(name, *(f"{number:,}" for number in numbers), f"{busy:.0%}")
         screen.print(pods, "")
+    if skipped:
+        screen.print(skipped_line(skipped), soft_wrap=True)
+    screen.print(_counts_line(report), style="bold")
+    if spec and (advice := bottleneck_line(report, spec)):
+        screen.print(advice, soft_wrap=True)
+
+
+def _counts_line(report: Report) -> str:
     counts = [f"{getattr(report, name):,} {name}" for name in OUTCOMES if getattr(report, name)]
     if report.known:
         counts.append(f"{report.known:,} known to fail")
-    screen.print(f"{', '.join(counts) or 'no documents'} in {report.seconds:.1f} s", style="bold")
+    return f"{', '.join(counts) or 'no documents'} in {report.seconds:.1f} s"
+
+
+def skipped_line(skipped: Counter[str]) -> str:
+    kinds = [f"{count:,} {kind}" for kind, count in skipped.most_common(10)]
+    others = skipped.total() - sum(count for _, count in skipped.most_common(10))
+    return plain("skipped: " + ", ".join(kinds + [f"{others:,} others"] * bool(others)))
+
+
+def bottleneck_line(report: Report, spec: FlowSpec) -> str | None:
+    """The pod that sets the pace, and the setting that would help."""
+    if not (name := busiest_pod(report.pods)):
+        return None
+    stats, cores = report.pods[name], usable_cores()
+    pod = next(each for each in spec.pods if each.name == name)
+    assert pod.executor
+    share = min(1.0, stats.busy_seconds / stats.workers / max(report.seconds, 1e-3))
+    if share < _BOTTLENECK_SHARE:
+        cause = "start-up" if stats.busy_seconds < _SECONDS_WORTH_ADVICE else "reading the input"
+        return f"bottleneck: {cause}; the busiest pod, {name}, worked {share:.0%} of the time"
+    cls = pod.executor.cls
+    if iscoroutinefunction(cls.process) or iscoroutinefunction(cls.process_batch):
+        advice = "raise its `concurrency`, if the service that it calls allows"
+    elif is_indexer(pod):
+        advice = f"give it `shards: {2 * stats.workers}`, in a new workspace"
+    elif pod.stateful:
+        advice = f"give it `shards: {2 * stats.workers}`, or a larger `batch_size`"
+    elif stats.workers < cores:
+        advice = f"give it `replicas: {min(cores, 4 * stats.workers)}`"
+    else:
+        advice = (
+            f"it has a worker on each of {cores} cores, so more `replicas` help only if it waits"
+        )
+    return f"bottleneck: {name}, busy {share:.0%} of the time; {advice}"
+
+
+def print_preview(changes: Iterable[tuple[str, Write]], reading: Reading, as_json: bool) -> None:
+    """One line for each change, then the counts. As JSON, the counts of a real run's summary."""
+    counts: Counter[str] = Counter()
+    for change, write in changes:
+        counts[change] += 1
+        if not as_json and change not in ("unchanged", "known"):
+            why = f": {write.unreadable.reason}" if write.unreadable else ""
+            print(excerpt(f"{change} {write.doc.id}{why}", 5000))
+    for settled in reading.settled.values():
+        counts.update(settled)
+    if as_json:
+        totals = {"indexed": counts["add"] + counts["update"], "unchanged": counts["unchanged"]}
+        totals |= {"dropped": 0, "deleted": counts["delete"], "failed": counts["fail"]}
+        print_json(totals | {"known": counts["known"], "skipped": reading.skipped, "dry_run": True})
+        return
+    if reading.skipped:
+        print(skipped_line(reading.skipped))
+    parts = [f"{counts[each]:,} to {each}" for each in ("add", "update", "delete")]
+    parts += [
+        f"{counts['fail'] + counts['known']:,} unreadable",
+        f"{counts['unchanged']:,} unchanged",
+    ]
+    print("dry run: " + ", ".join(parts))
 
 
 def print_failures(report: Report) -> None:

@@ -61,8 +61,9 @@ class Writer:
     """One thread owns the ledger. Whatever finishes together is published together."""
 
     def __init__(
-        self, ledger: Ledger, gateway: Gateway, plans: Callable[[Operation], Plan], shape: str
+        self, ledger: Ledger, gateway: Gateway, plans: Callable[[Operation, bool], Plan], shape: str
     ) -> None:
+        """`plans` takes an operation, and whether its work is to be done afresh."""
         self._ledger, self._gateway, self._plans, self._shape = ledger, gateway, plans, shape
         self._order: KeyOrder[_Job] = KeyOrder()
         self._inbox: SimpleQueue[Submission | tuple[Request, list[_Job]] | None] = SimpleQueue()
@@ -130,7 +131,7 @@ class Writer:
         job, doc = _Job(submission, index, write, outcome=write.unreadable), write.doc
         try:
             if write.action == "index":
-                job.content = xxhash.xxh3_128_digest(codec.dumps([self._shape, _content(doc)]))
+                job.content = content_hash(doc, self._shape)
                 if not doc.id:
                     doc_id = xxhash.xxh3_64_hexdigest(codec.dumps(_content(doc)))
                     doc = write.doc = doc.copy(id=doc_id)
@@ -152,16 +153,21 @@ class Writer:
             job.before = before = entries.get(key)
             write, failure, redo = job.write, failures.get(key), job.submission.redo
             if failure and failure.permanent and failure.content == job.content and not redo:
+                if write.stamp and write.stamp != failure.stamp:
+                    moved = failure._replace(input=write.input, stamp=write.stamp, file=write.file)
+                    self._changes.failures.append(moved)
                 self._end(job, Result("known", failure.pod, failure.error))
                 continue
             job.had_failed = failure is not None
-            if job.outcome:
+            if job.outcome and not _withdraws(job):
                 self._record(job)
-            elif write.action == "delete":
+            elif job.outcome or write.action == "delete":
                 to_delete.append(job)
+            elif write.action == "forget":
+                self._end(job, Result("absent"))
             elif before and before.content == job.content and not redo:
-                if write.input and write.input != before.input:
-                    self._changes.entries.append((key, before._replace(input=write.input)))
+                if write.input and (entry := _entry(job, before.version)) != before:
+                    self._changes.entries.append((key, entry))
                 self._end(job, Result("unchanged", existed=True))
             else:
                 to_index.append(job)
@@ -188,10 +194,11 @@ class Writer:
             return
         versions = codec.dumps([job.version for job in jobs])
         batch = Batch(batch.size, batch.columns | {"version": versions}, batch.children)
-        plan = self._plans(operation)
+        plan = self._plans(operation, any(job.submission.redo for job in jobs))
         request = Request(plan, batch, lambda done: self._inbox.put((done, jobs)), is_tracing())
         if operation == "index":
             self._first_versions[request] = jobs[0].version
+        request.failed_before = {row for row, job in enumerate(jobs) if job.had_failed}
         self._gateway.submit(request)
 
     def _settle(self, request: Request, jobs: list[_Job]) -> None:
@@ -199,10 +206,8 @@ class Writer:
         log_routes(request)
         withdrawn = []
         for row, job in enumerate(jobs):
-            job.outcome = outcome = request.outcomes.get(row, job.outcome)
-            dropped = outcome is not None and outcome.kind == "dropped"
-            if was_index and dropped and job.before and job.before.version:
-                # What a flow now drops must leave the stores that took its last version.
+            job.outcome = request.outcomes.get(row, job.outcome)
+            if job.outcome and was_index and _withdraws(job):
                 withdrawn.append(job)
             else:
                 self._record(job)
@@ -216,10 +221,10 @@ class Writer:
             permanent = outcome.kind == "permanent"
             failure = Failure(
                 *key, outcome.pod, outcome.reason, write.origin, permanent, job.content,
-                write.input, write.action, payload,
+                write.input, write.action, payload, write.stamp, write.file,
             )  # fmt: skip
             changes.failures.append(failure)
-            self._end(job, Result("failed", outcome.pod, outcome.reason, bool(old)))
+            self._end(job, Result("failed", outcome.pod, outcome.reason, bool(old), job.had_failed))
             return
         if old:
             changes.died.append(old)
@@ -227,10 +232,10 @@ class Writer:
             changes.removed.append(key)
             self._end(job, Result("deleted" if old else "absent", existed=bool(old)))
         elif outcome:
-            changes.entries.append((key, Entry(0, job.content, write.input)))
+            changes.entries.append((key, _entry(job, 0)))
             self._end(job, Result("dropped", outcome.pod, outcome.reason, bool(old)))
         else:
-            changes.entries.append((key, Entry(job.version, job.content, write.input)))
+            changes.entries.append((key, _entry(job, job.version)))
             changes.born.append(job.version)
             self._end(job, Result("indexed", existed=bool(old)))
 
@@ -250,6 +255,21 @@ class Writer:
                 following.append(successor)
         if following:
             self._admit(following)
+
+
+def _entry(job: _Job, version: int) -> Entry:
+    write = job.write
+    return Entry(version, job.content, write.input, write.stamp, write.file)
+
+
+def _withdraws(job: _Job) -> bool:
+    """What a flow now drops must leave the stores that took its last version."""
+    return bool(job.outcome and job.outcome.kind == "dropped" and job.before and job.before.version)
+
+
+def content_hash(doc: Document, shape: str) -> bytes:
+    """Equal hashes mean that a write would change nothing."""
+    return xxhash.xxh3_128_digest(codec.dumps([shape, _content(doc)]))
 
 
 def _content(doc: Document) -> list[Any]:

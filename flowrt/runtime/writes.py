@@ -11,12 +11,16 @@ Status = Literal["indexed", "unchanged", "dropped", "deleted", "absent", "failed
 @dataclass(slots=True)
 class Write:
     doc: Document
-    action: Literal["index", "delete"] = "index"
+    # `forget` only clears the key's dead letter.
+    action: Literal["index", "delete", "forget"] = "index"
     # The input that the document belongs to, and its place there, such as `notes.jsonl:12`.
     input: str = ""
     origin: str = ""
     # Set when the source could not read the document. It becomes a dead letter.
     unreadable: Outcome | None = None
+    # The state of the file that it was read from and, for a record, that file's id.
+    stamp: bytes = b""
+    file: str = ""
 
 
 class Result(NamedTuple):
@@ -27,3 +31,5 @@ class Result(NamedTuple):
     error: str = ""
     # Whether the key had a live document before this write.
     existed: bool = False
+    # Whether the key's write before this one had failed too.
+    again: bool = False

@@ -1,57 +1,47 @@
-"""Bytes to documents."""
+"""The types of file that flowrt reads, and how much of one it takes."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
+MAX_FILE_BYTES = 1 << 30
+# Of one document's text, and of the XML in an Office file, after decompression.
+MAX_TEXT_BYTES = 128 << 20
+MAX_RECORD_CHARACTERS = 32 << 20
+MAX_NESTING = 64
+MAX_READER_MEMORY = 3 << 30
 
-import orjson
-import xxhash
+_OFFICE = "application/vnd.openxmlformats-officedocument"
 
-from flowrt.document import Document, Outcome
-from flowrt.errors import PermanentError
-from flowrt.sources.inputs import InputOptions
-
-TEXT_TYPES = {".txt": "text/plain", ".md": "text/markdown", ".markdown": "text/markdown"}
-RECORD_SUFFIXES = (".jsonl", ".ndjson")
-
-
-def read_text(path: Path) -> str:
-    from charset_normalizer import from_bytes
-
-    decoded = from_bytes(path.read_bytes()).best()
-    if decoded is None:
-        raise PermanentError("it does not hold text")
-    return str(decoded)
-
-
-def json_lines(
-    lines: Iterable[bytes], options: InputOptions
-) -> Iterator[tuple[int, Document | Outcome]]:
-    """Each record with its line number, or why that line is none."""
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                yield number, _record(orjson.loads(line.removeprefix(b"\xef\xbb\xbf")), options)
-            except orjson.JSONDecodeError as error:
-                yield number, Outcome("failed", f"invalid JSON: {error.msg}", "read")
-            except PermanentError as error:
-                yield number, Outcome("failed", str(error), "read")
+TEXT_TYPES = {
+    **dict.fromkeys(("txt", "text", "rst", "adoc", "org", "tex", "log"), "text/plain"),
+    **dict.fromkeys(("md", "markdown", "mdx"), "text/markdown"),
+    **dict.fromkeys(("html", "htm", "xhtml"), "text/html"),
+    "csv": "text/csv",
+    "tsv": "text/tab-separated-values",
+    "json": "application/json",
+    **dict.fromkeys(("jsonl", "ndjson"), "application/jsonl"),
+}
+DOCUMENT_TYPES = TEXT_TYPES | {
+    "pdf": "application/pdf",
+    "docx": f"{_OFFICE}.wordprocessingml.document",
+    "pptx": f"{_OFFICE}.presentationml.presentation",
+    "xlsx": f"{_OFFICE}.spreadsheetml.sheet",
+    "parquet": "application/vnd.apache.parquet",
+}
+RECORD_TYPES = frozenset({"csv", "tsv", "xlsx", "json", "jsonl", "ndjson", "parquet"})
+MEDIA_TYPES = {
+    **{name: f"image/{name}" for name in ("gif", "webp", "png", "apng", "avif", "bmp")},
+    **dict.fromkeys(("jpg", "jpeg"), "image/jpeg"),
+    **dict.fromkeys(("tif", "tiff"), "image/tiff"),
+    **dict.fromkeys(("mp4", "m4v"), "video/mp4"),
+    **dict.fromkeys(("mpg", "mpeg"), "video/mpeg"),
+    "webm": "video/webm",
+    "mov": "video/quicktime",
+    "mkv": "video/x-matroska",
+    "avi": "video/x-msvideo",
+}
 
 
-def _record(fields: Any, options: InputOptions) -> Document:
-    if not isinstance(fields, dict):
-        raise PermanentError("a record must be a JSON object")
-    id_field = options.id_field or ("id" if "id" in fields else "_id")
-    text_fields = options.text_fields or ("title", "text")
-    if not fields.keys() & text_fields:
-        raise PermanentError(
-            f"it has none of the text fields {list(text_fields)}, only {list(fields)}. "
-            "Choose with --text-field."
-        )
-    id = fields.get(id_field)
-    return Document(
-        id=xxhash.xxh3_64_hexdigest(orjson.dumps(fields)) if id is None else id,
-        text="\n".join(str(fields[name]) for name in text_fields if fields.get(name)),
-        mime_type="text/plain",
-        tags={name: value for name, value in fields.items() if name not in (id_field, "text")},
-    )
+def type_of(name: str) -> str:
+    """A file's extension in lower case. Gzip around a text format does not count."""
+    stem, dot, extension = name.rpartition("/")[2].lower().rpartition(".")
+    if extension == "gz" and (inner := type_of(stem)) in TEXT_TYPES:
+        return inner
+    return extension if dot else ""

@@ -1,57 +1,116 @@
-"""From what a user names to the files that it stands for."""
+"""From what a user names to the inputs of a run."""
 
+import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from pathlib import Path
+from typing import Any
 
-from flowrt.errors import UsageError
+from pydantic import ValidationError
 
-STANDARD_INPUT = "-"
+from flowrt.errors import UsageError, suggest
+from flowrt.sources.places import Folder, Place, RemotePlace, SingleFile, Stream
+from flowrt.spec.schema import InputSpec
+from flowrt.spec.source import explain
+
 _MANUAL = "flowrt://manual"
 
 
-@dataclass(frozen=True)
-class InputOptions:
-    id_field: str | None = None
-    text_fields: tuple[str, ...] = ()
-    limit: int | None = None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Input:
-    """`path` is None for standard input."""
+    """The ledger knows it by `name`. A file's id is `prefix` and its path below the place."""
 
     name: str
-    path: Path | None
+    prefix: str
+    spec: InputSpec
+    place: Place
 
 
-def resolve_inputs(given: Sequence[str], declared: Mapping[str, str]) -> list[Input]:
+def resolve_inputs(
+    given: Sequence[str], declared: Mapping[str, InputSpec], settings: Mapping[str, Any]
+) -> list[Input]:
+    """Each of `given` is a source, `NAME=SOURCE`, or the name of one of the flow's inputs.
+
+    `settings` are keys of InputSpec, and hold for every input.
+    """
     if not given and not declared:
         raise UsageError("name a file or folder to read, or add `inputs` to the flow")
-    named = [_named(each) for each in given] or list(declared.items())
-    return list(dict.fromkeys(_input(name, written) for name, written in named))
+    if isinstance(given, str):
+        given = [given]
+    named = [_named(os.fspath(each), declared) for each in given] or list(declared.items())
+    inputs: dict[str, Input] = {}
+    for name, spec in named:
+        new = make_input(name, _with_settings(spec, settings))
+        if inputs.setdefault(new.name, new).place.address != new.place.address:
+            raise UsageError(f"two inputs are named `{new.name}`; give each a name of its own")
+    return list(inputs.values())
 
 
-def _named(written: str) -> tuple[str, str]:
+def _named(written: str, declared: Mapping[str, InputSpec]) -> tuple[str, InputSpec]:
     found = re.fullmatch(r"([\w-]+)=(.+)", written)
-    return (found[1], found[2]) if found and not os.path.exists(written) else ("", written)
+    if found and not os.path.exists(written):
+        name, source = found[1], found[2]
+        return name, declared.get(name, InputSpec(source="-")).model_copy(update={"source": source})
+    if written in declared:
+        spec = declared[written]
+        if not os.path.exists(written) or os.path.realpath(written) == spec.source:
+            return written, spec
+    return "", InputSpec.model_construct(source=written)
 
 
-def _input(name: str, written: str) -> Input:
-    if written == STANDARD_INPUT:
-        return Input(name or "stdin", None)
-    path = Path(str(files("flowrt_manual")) if written == _MANUAL else written).resolve()
-    if not path.exists():
-        raise UsageError(f"the input {written} does not exist")
-    return Input(name or str(path), path)
+def _with_settings(spec: InputSpec, settings: Mapping[str, Any]) -> InputSpec:
+    if not settings:
+        return spec
+    for name in settings.keys() - InputSpec.model_fields.keys():
+        raise UsageError(f"an input has no `{name}`. {suggest(name, InputSpec.model_fields)}")
+    try:
+        checked = InputSpec.model_validate({**settings, "source": "-"})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"`{first['loc'][0]}` is {first['input']!r}: {explain([first])}") from None
+    changes = {name: getattr(checked, name) for name in settings}
+    changes["types"] = spec.types | checked.types
+    if checked.text_fields:
+        changes["template"] = None
+    if checked.tags_from and "://" not in checked.tags_from:
+        changes["tags_from"] = os.path.realpath(checked.tags_from)
+    return spec.model_copy(update=changes)
 
 
-def walk(folder: Path, workspace: Path) -> Iterator[Path]:
-    """The files below a folder in sorted order, without hidden ones and the workspace."""
-    for parent, folders, names in os.walk(folder):
-        kept = (each for each in folders if not each.startswith("."))
-        folders[:] = sorted(each for each in kept if Path(parent, each) != workspace)
-        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+def make_input(name: str, spec: InputSpec) -> Input:
+    """An input with no name goes by its address."""
+    place = _place(spec.source, spec.follow_links)
+    return Input(name or place.name, name or place.root_name, spec, place)
+
+
+def _place(source: str, follow_links: bool) -> Place:
+    """The one function that tells the kinds of source apart."""
+    if source == "-":
+        return Stream()
+    if source == _MANUAL:
+        return Folder(str(files("flowrt_manual")), "*.md")
+    if "://" in source:
+        return RemotePlace(source)
+    path = source if os.path.lexists(source) else os.path.expanduser(source)
+    if os.path.isdir(path):
+        return Folder(os.path.realpath(path), follow_links=follow_links)
+    if os.path.isfile(path):
+        return SingleFile(path)
+    if os.path.exists(path):
+        return Stream(path)
+    if glob.has_magic(path):
+        root, pattern = _split_glob(path)
+        if os.path.isdir(root):
+            return Folder(os.path.realpath(root), pattern, follow_links)
+    raise UsageError(f"the input {source} does not exist")
+
+
+def _split_glob(path: str) -> tuple[str, str]:
+    """The folder above the first wildcard, and the rest."""
+    parts = path.split("/")
+    literal = [re.sub(r"\[([*?[])\]", r"\1", part) for part in parts]
+    plain = [glob.escape(each) == part for each, part in zip(literal, parts)]
+    first = [*plain[:-1], False].index(False)
+    return "/".join([*literal[:first], ""]) or ".", "/".join(parts[first:])

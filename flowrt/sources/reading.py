@@ -1,100 +1,294 @@
-"""Inputs as a stream of writes, in order. Files are parsed in workers, under a deadline."""
+"""Inputs as a stream of writes, in order."""
 
 import itertools
-import os
+import posixpath
 import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any, Protocol
 
-from flowrt.batch import Batch
 from flowrt.document import Document, Outcome
-from flowrt.errors import PermanentError
-from flowrt.executor import Executor
-from flowrt.loading import Recipe
-from flowrt.routing.plan import Plan, Pool, Stage
-from flowrt.routing.window import Window
-from flowrt.runtime.gateway import Deployment, Gateway
-from flowrt.runtime.streams import OrderedStream, in_requests
-from flowrt.runtime.worker import Setup
+from flowrt.errors import UsageError
+from flowrt.runtime.gateway import Gateway
+from flowrt.runtime.planner import is_encoder
 from flowrt.runtime.writes import Write
-from flowrt.sources import formats
-from flowrt.sources.inputs import Input, InputOptions, walk
-from flowrt.spec.model import GATEWAY, FlowSpec
+from flowrt.sources.fetching import RecordStream, parse_documents
+from flowrt.sources.history import History
+from flowrt.sources.inputs import Input, make_input
+from flowrt.sources.places import Passed, Stream
+from flowrt.sources.scratch import Scratch
+from flowrt.sources.selection import MOVE_BYTES, File, Selection
+from flowrt.spec.model import FlowSpec
+from flowrt.spec.schema import InputSpec
 
-POD = "flowrt.read"
-_PLAN = Plan((Stage(GATEWAY), Stage("read", (0,), POD)), returns=True)
-
-
-class Reader(Executor):
-    def process(self, doc: Document) -> None:
-        try:
-            doc.text = formats.read_text(Path(os.fsdecode(doc.parameters.pop("path"))))
-        except OSError as error:
-            doc.fail(f"it cannot be read: {error.strerror}")
-        except PermanentError as error:
-            doc.fail(error)
+# None stands where the source is about to wait.
+Flowing = Iterator[Write | None]
 
 
-def deployments(spec: FlowSpec) -> dict[str, Deployment]:
-    pool = Pool(POD)
-    context = {"pod": POD, "workspace": "."}
-    setup = Setup(vars(Recipe(__name__, "Reader")), context, pool.batch_size, {}, [])
-    return {POD: Deployment(pool, setup)}
+class RunningFlow(Protocol):
+    spec: FlowSpec
+    workspace: Path
+
+    @property
+    def gateway(self) -> Gateway: ...
+    @property
+    def shape(self) -> str: ...
 
 
 class Reading:
-    """Iterate it once. `expected` estimates the number of writes, for a progress display."""
+    """Iterate it once. With a `history`, it leaves out the files that have not changed.
+
+    It first lists every input, and then parses the files in workers.
+    """
 
     def __init__(
-        self, gateway: Gateway, inputs: Sequence[Input], options: InputOptions, workspace: Path
+        self,
+        flow: RunningFlow,
+        inputs: Sequence[Input],
+        limit: int | None = None,
+        history: History | None = None,
+        wanted: Callable[[File], bool] = lambda file: True,
     ) -> None:
-        self._gateway, self._inputs, self._options = gateway, inputs, options
-        self._workspace = workspace
+        self.inputs, self.scratch = inputs, Scratch()
+        self._flow, self._limit, self._history, self._wanted = flow, limit, history, wanted
+        # By type, the files that flowrt does not read; by input, the documents it need not read.
         self.skipped: Counter[str] = Counter()
-        self.expected: int | None = None
+        self.settled: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.is_complete = False
+        self.not_empty: set[str] = set()
+        # Ids of the files and folders that were not read whole.
+        self.doubtful: set[str] = set()
+        self._needs_text = any(
+            is_encoder(pod) or getattr(pod.executor.cls, "holds", "") == "chunks"
+            for pod in flow.spec.pods
+            if pod.executor
+        )
+        # Noting each record's id costs time, so it is done only where something depends on it.
+        first = inputs[0]
+        self._notes_ids = len(inputs) > 1 or first.spec.prune or not first.place.is_single
+        self._documents = self._record_bytes = self._records_read = self._bytes_read = 0
+        self._stream: RecordStream | None = None
+        self._is_listed = False
+
+    @property
+    def expected(self) -> int | None:
+        """An estimate of the number of writes, for a progress display."""
+        records, size = self._records_read, self._bytes_read
+        if stream := self._stream:
+            records, size = records + stream.parsed, size + stream.offset
+        if not self._is_listed or (self._record_bytes and not size):
+            return self._limit
+        total = self._documents + round(records * self._record_bytes / max(size, 1))
+        return min(total, self._limit or total)
 
     def __iter__(self) -> Iterator[Write]:
-        writes = itertools.chain.from_iterable(map(self._read, self._inputs))
-        return itertools.islice(writes, self._options.limit)
+        return itertools.chain.from_iterable(self.bursts())
 
-    def _read(self, source: Input) -> Iterator[Write]:
-        if source.path is None:
-            yield from self._records(source, sys.stdin.buffer)
-        elif source.path.is_dir():
-            yield from self._files(source, walk(source.path, self._workspace))
-        elif source.path.suffix.lower() in formats.RECORD_SUFFIXES:
-            with source.path.open("rb") as file:
-                yield from self._records(source, file)
+    def bursts(self) -> Iterator[Iterator[Write]]:
+        """The writes in runs, each of which ends where the source has nothing more at hand."""
+        writes = self._limited()
+        for first in writes:
+            if first:
+                yield itertools.chain([first], iter(lambda: next(writes, None), None))
+
+    def _limited(self) -> Flowing:
+        self._list()
+        left = sys.maxsize if self._limit is None else self._limit
+        left -= sum(counts.total() for counts in self.settled.values())
+        if left <= 0:
+            return
+        for write in self._read():
+            yield write
+            if write and not (left := left - 1):
+                return
+        self.is_complete = self._limit is None
+
+    # Listing
+
+    def _list(self) -> None:
+        found = 0
+        for number, source in enumerate(self.inputs):
+            if isinstance(source.place, Stream):
+                self.scratch.push("work", [number, "stream", None])
+                continue
+            selection = Selection(source, self._flow.spec, self._flow.shape, self._flow.workspace)
+            for file in selection.files(self._side_table(source)):
+                if self._limit is not None and found >= self._limit:
+                    break
+                if isinstance(file, Passed):
+                    self._pass(number, selection.id_of(file.relative), file)
+                elif self._wanted(file):
+                    self._plan(number, file)
+                    found += file.holds == "document"
+        self._is_listed = not any(isinstance(each.place, Stream) for each in self.inputs)
+
+    def _pass(self, number: int, id: str, passed: Passed) -> None:
+        if passed.error:
+            self.doubtful.add(id)
+            self.scratch.push("work", [number, "error", [id, passed.error]])
+            self._documents += 1
         else:
-            yield from self._files(source, [source.path])
+            self.skipped[passed.kind] += 1
 
-    def _records(self, source: Input, lines: Iterable[bytes]) -> Iterator[Write]:
-        for number, record in formats.json_lines(lines, self._options):
-            origin = f"{source.name}:{number}"
-            if isinstance(record, Outcome):
-                yield Write(Document(id=origin), "index", source.name, origin, record)
+    def _plan(self, number: int, file: File) -> None:
+        source, history = self.inputs[number], self._history
+        if file.holds == "records":
+            self._plan_records(number, file)
+            return
+        if self.scratch.claim((source.spec.collection, file.id), file.id)[1] > 1:
+            # Two inputs overlap.
+            return
+        self.not_empty.add(source.name)
+        if history and (outcome := history.outcome(source, file)):
+            self.settled[source.name][outcome] += 1
+        else:
+            self.scratch.push("work", [number, file.holds, file])
+            self.scratch.mark("arrived", file.stamp[:MOVE_BYTES])
+            self._documents += 1
+
+    def _plan_records(self, number: int, file: File) -> None:
+        source, history = self.inputs[number], self._history
+        if history and self._limit is None and (counts := history.unchanged_records(source, file)):
+            self.settled[source.name].update(unchanged=counts[0] - counts[1], known=counts[1])
+            if counts[1]:
+                self._note_known(source, file, history)
+            if self._notes_ids:
+                self.scratch.claim_all(history.keys_from(source, file), file.id)
+        else:
+            self.scratch.push("work", [number, file.holds, file])
+            self._record_bytes += file.size
+
+    def _note_known(self, source: Input, file: File, history: History) -> None:
+        """A record file that is known to be damaged still deletes nothing."""
+        key = source.spec.collection, file.id
+        if history.ledger.failures_of([key]):
+            self.doubtful.add(file.id)
+            self.scratch.claim(key, file.id)
+
+    def _side_table(self, source: Input) -> Callable[[str], dict[str, Any] | None]:
+        if address := source.spec.tags_from:
+            table = make_input("", InputSpec(source=address, id_field="path", text_fields=[]))
+            selection = Selection(table, self._flow.spec, "", self._flow.workspace)
+            file = next(selection.files(lambda name: None), None)
+            if not isinstance(file, File) or file.holds != "records":
+                raise UsageError(f"{table.name} is no table or JSON file, so it cannot give tags")
+            stream = RecordStream(self._flow.gateway, table, needs_text=False)
+            for line, error, path, _, _, tags in filter(None, stream.of_file(file)):
+                if error:
+                    raise UsageError(f"{table.name}:{line}: {error}")
+                path = posixpath.normpath(path.replace("\\", "/"))
+                path = path.removeprefix(source.place.root_name + "/")
+                self.scratch.set_side_tags(f"{source.name}/{path}", tags)
+            if stream.problem:
+                raise UsageError(f"{table.name}: {stream.problem.reason}")
+        return lambda name: self.scratch.side_tags(f"{source.name}/{name}")
+
+    # Parsing
+
+    def _read(self) -> Flowing:
+        for kind, run in itertools.groupby(self.scratch.queued("work"), lambda item: item[1]):
+            if kind == "document":
+                yield from self._parse((self.inputs[n], File(*file)) for n, _, file in run)
+                continue
+            for number, _, detail in run:
+                source = self.inputs[number]
+                if kind == "records":
+                    yield from self._record_file(number, File(*detail))
+                elif kind == "stream":
+                    yield from self._pipe(source)
+                else:
+                    id, error = detail
+                    yield self._unreadable(source, id, Outcome("failed", error, "read"))
+
+    def _unreadable(
+        self, source: Input, id: str, outcome: Outcome, stamp: bytes = b"", file: str = ""
+    ) -> Write:
+        doc = Document(id=id, collection=source.spec.collection, text=stamp.hex())
+        self.scratch.claim(doc.key, id)
+        return Write(doc, "index", source.name, id, outcome, stamp, file)
+
+    def _parse(self, files: Iterable[tuple[Input, File]]) -> Flowing:
+        for parsed in parse_documents(self._flow.gateway, files):
+            if parsed is None:
+                yield None
+                continue
+            source, file, doc = parsed
+            if isinstance(doc, Outcome):
+                yield self._unreadable(source, file.id, doc, file.stamp)
+            elif refused := doc.parameters.get("refused"):
+                outcome = Outcome("permanent", refused[0], "read")
+                write = self._unreadable(source, file.id, outcome, file.stamp)
+                # The failure stays known while the content and its reader do, whatever the stamp.
+                by = file.reader is not None and self._flow.spec.readers[file.reader].executor
+                write.doc.text = repr([refused[1], source.spec.encoding, by and by.fingerprint])
+                yield write
             else:
-                yield Write(record, "index", source.name, origin)
+                doc.tags |= file.side_tags or {}
+                doc.id, doc.collection = file.id, source.spec.collection
+                yield Write(doc, "index", source.name, file.id, None, file.stamp)
 
-    def _files(self, source: Input, paths: Iterable[Path]) -> Iterator[Write]:
-        stream = OrderedStream(self._gateway, _PLAN, Window(4, 64 << 20), trace=False)
-        groups = in_requests(self._references(source, paths), 32, lambda: 1 << 20, lambda doc: 0)
-        for request in stream.run(Batch.of(group) for group, _ in groups):
-            results = iter(request.results())
-            for row, doc in enumerate(request.batch.documents()):
-                failure = request.outcomes.get(row)
-                failure = failure and failure._replace(pod="read")
-                yield Write(
-                    doc if failure else next(results), "index", source.name, doc.id, failure
-                )
+    def _record_file(self, number: int, file: File) -> Flowing:
+        source = self.inputs[number]
+        stream = self._stream = RecordStream(self._flow.gateway, source, self._needs_text)
+        yield from self._records(source, stream.of_file(file), file.id, file.stamp, file.side_tags)
+        self._stream = None
+        self._records_read += stream.parsed
+        self._bytes_read += file.size
+        if problem := stream.problem:
+            if stream.is_misfit and source.place.is_single:
+                raise UsageError(f"{file.id}: {problem.reason}")
+            self.doubtful.add(file.id)
+            yield self._unreadable(source, file.id, problem, file.stamp, file.id)
+        self.scratch.push("read", [number, file, stream.parsed + bool(problem)])
 
-    def _references(self, source: Input, paths: Iterable[Path]) -> Iterator[Document]:
-        assert source.path
-        for path in paths:
-            if mime_type := formats.TEXT_TYPES.get(path.suffix.lower()):
-                id = Path(source.name, path.relative_to(source.path)).as_posix()
-                parameters = {"path": os.fsencode(path)}
-                yield Document(id=id, uri=path.as_uri(), mime_type=mime_type, parameters=parameters)
-            else:
-                self.skipped[path.suffix.lower()] += 1
+    def _pipe(self, source: Input) -> Flowing:
+        assert isinstance(source.place, Stream)
+        stream, path = RecordStream(self._flow.gateway, source, self._needs_text), source.place.path
+        with open(path, "rb") if path else nullcontext(sys.stdin.buffer) as pipe:
+            yield from self._records(source, stream.of_pipe(pipe.fileno()), source.name, b"", None)
+        if stream.problem:
+            self.doubtful.add(source.name)
+            yield self._unreadable(source, source.name, stream.problem, b"", source.name)
+
+    def _records(
+        self,
+        source: Input,
+        records: Iterable[list[Any] | None],
+        file: str,
+        stamp: bytes,
+        side_tags: dict[str, Any] | None,
+    ) -> Flowing:
+        collection, claim = source.spec.collection, self.scratch.claim
+        for record in records:
+            if record is None:
+                yield None
+                continue
+            line, error, id, has_id, text, tags = record
+            origin = f"{file}:{line}"
+            if not has_id:
+                # Equal rows are still two rows.
+                while (times := claim((collection, id), file)[1]) > 1:
+                    id = f"{id}-{times}"
+            elif not error and self._notes_ids:
+                if (first := claim((collection, id), file)[0]) != file:
+                    error = f"the id {id!r} is in {first} too, and that one is kept"
+            elif error:
+                # The damaged line may hold a record that is still wanted.
+                self.doubtful.add(file)
+            if error:
+                outcome = Outcome("failed", error, "read")
+                yield self._unreadable(source, origin, outcome, stamp, file)
+                continue
+            self.not_empty.add(source.name)
+            tags = side_tags | tags if side_tags else tags
+            doc = Document(
+                id=id, collection=collection, text=text, mime_type="text/plain", tags=tags
+            )
+            yield Write(doc, "index", source.name, origin, None, stamp, file)
+
+    def record_files(self) -> Iterator[tuple[Input, File, int]]:
+        """Those that have been read, each with its number of rows."""
+        for number, file, rows in self.scratch.queued("read"):
+            yield self.inputs[number], File(*file), rows

@@ -1,5 +1,6 @@
 """Read a flow file, and report all of its mistakes at once."""
 
+import glob
 import graphlib
 import os
 from collections.abc import Mapping
@@ -8,13 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from flowrt.errors import FlowError, Problem, UsageError, suggest
-from flowrt.spec.model import GATEWAY, FlowSpec, PodSpec
-from flowrt.spec.schema import MAX_PODS, FlowFile, FlowOptions, PodDefaults, PodOptions
+from flowrt.spec import dialect
+from flowrt.spec.model import GATEWAY, FlowSpec, PodSpec, ReaderSpec
+from flowrt.spec.schema import (
+    MAX_PODS,
+    FlowFile,
+    FlowOptions,
+    InputSpec,
+    PodDefaults,
+    PodOptions,
+    ReaderOptions,
+)
 from flowrt.spec.source import Place, Source
 from flowrt.spec.uses import located, python_files, resolve
 from flowrt.spec.variables import Variables
 
 Entry = tuple[PodOptions, Place]
+
+# These are checked key by key, so that each mistake gets its own line.
+_SECTIONS = ("with", "inputs", "readers")
 
 
 def load_spec(
@@ -28,22 +41,28 @@ def load_spec(
     problems: list[Problem] = []
     source = Source(Path(path), Variables(variables or {}, fallback or {}), problems)
     root = Place(source)
+    if isinstance(source.value, dict):
+        dialect.translate_flow(source.value, root)
     if not isinstance(source.value, dict) or not source.value.get("pods"):
         root.validate(FlowFile, source.value, pods=[])
         root.report("a flow needs at least one pod under `pods`")
         raise FlowError(problems)
-    file = root.validate(FlowFile, source.value | {"pods": [], "with": None})
+    file = root.validate(FlowFile, source.value | {"pods": []} | dict.fromkeys(_SECTIONS))
     options = root["with"].validate(FlowOptions, source.value.get("with"))
     entries = _entries(source.value["pods"], root["pods"], options)
     needs = _wire(entries)
     modules = python_files(options.py_modules, root["with"]["py_modules"])
     pods = {name: _pods(name, *entries[name], needs[name], modules) for name in entries}
     order = _sorted(entries, needs)
+    inputs = {name: _input(value, place) for name, value, place in _section(root, "inputs")}
+    readers = [_reader(*each, modules) for each in _section(root, "readers")]
     if problems:
         raise FlowError(problems)
-    inputs = {name: _input(value, root) for name, value in file.inputs.items()}
     flat = _flatten([pods[name] for name in order], order)
-    return FlowSpec(source.path, options, flat, inputs, file.env, source.variables.given)
+    given = source.variables.given
+    return FlowSpec(
+        source.path, options, flat, inputs, file.env, given, tuple(filter(None, readers))
+    )
 
 
 def _flatten(chains: list[list[PodSpec]], names: list[str]) -> tuple[PodSpec, ...]:
@@ -54,8 +73,43 @@ def _flatten(chains: list[list[PodSpec]], names: list[str]) -> tuple[PodSpec, ..
     return tuple(pod for chain in chains for pod in chain)
 
 
-def _input(value: str, place: Place) -> str:
-    return value if "://" in value else str(place.path(value))
+def _section(root: Place, name: str) -> list[tuple[str, Any, Place]]:
+    section = root.source.value.get(name) or {}
+    if not isinstance(section, dict):
+        root[name].report(f"`{name}` must be a mapping, with one `name: value` on each line")
+        return []
+    return [(key, value, root[name][key]) for key, value in section.items()]
+
+
+def _input(value: Any, place: Place) -> InputSpec:
+    keys = value if isinstance(value, dict) else {"source": value}
+    spec = place.validate(InputSpec, keys, source="-")
+    if spec.template and spec.text_fields:
+        place["template"].report("give either `template` or `text_fields`, not both")
+    paths = {
+        name: _location(written, place)
+        for name in ("source", "tags_from")
+        if (written := getattr(spec, name))
+    }
+    return spec.model_copy(update=paths)
+
+
+def _location(written: str, place: Place) -> str:
+    if written == "-" or "://" in written:
+        return written
+    path = place.path(written)
+    if glob.has_magic(written) and not path.exists():
+        # Brackets in the name of the flow's own folder are no part of the pattern.
+        return os.path.join(glob.escape(str(place.source.path.parent)), os.path.expanduser(written))
+    return str(path)
+
+
+def _reader(pattern: str, value: Any, place: Place, modules: list[str]) -> ReaderSpec | None:
+    is_long = isinstance(value, dict) and "jtype" not in value
+    options = place.validate(ReaderOptions, value if is_long else {"uses": value}, uses="_pass")
+    arguments = located(options.with_, place["with"])
+    executor = resolve(options.uses, place["uses"], arguments, modules, options.version)
+    return ReaderSpec(pattern, executor, options) if executor else None
 
 
 def _entries(pods: Any, place: Place, flow: FlowOptions) -> dict[str, Entry]:

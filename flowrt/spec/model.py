@@ -8,7 +8,7 @@ from typing import Any
 from flowrt.errors import UsageError, suggest
 from flowrt.executor import Executor
 from flowrt.loading import Recipe
-from flowrt.spec.schema import FlowOptions, PodOptions
+from flowrt.spec.schema import FlowOptions, InputSpec, PodOptions, ReaderOptions
 
 GATEWAY = "gateway"
 
@@ -50,15 +50,23 @@ class PodSpec:
 
 
 @dataclass(frozen=True)
+class ReaderSpec:
+    pattern: str
+    executor: ExecutorSpec
+    options: ReaderOptions
+
+
+@dataclass(frozen=True)
 class FlowSpec:
     """`pods` is in topological order, and the last one feeds the reply."""
 
     path: Path
     options: FlowOptions
     pods: tuple[PodSpec, ...]
-    inputs: Mapping[str, str]
+    inputs: Mapping[str, InputSpec]
     env: Mapping[str, str]
     variables: Mapping[str, str]
+    readers: tuple[ReaderSpec, ...] = ()
 
     def read_only(self) -> "FlowSpec":
         """The same flow, with writes blocked in every pod."""

@@ -6,7 +6,14 @@ from typing import Any
 from pydantic import BaseModel
 
 from flowrt.spec import dialect
-from flowrt.spec.schema import ExecutorFile, FlowFile, FlowOptions, PodOptions
+from flowrt.spec.schema import (
+    ExecutorFile,
+    FlowFile,
+    FlowOptions,
+    InputSpec,
+    PodOptions,
+    ReaderOptions,
+)
 
 _VARIABLE = {"type": "string", "pattern": r"\$"}
 
@@ -26,6 +33,8 @@ def key_tables() -> str:
         "A flow file": FlowFile,
         "The flow's `with`": FlowOptions,
         "A pod": PodOptions,
+        "An input": InputSpec,
+        "A reader": ReaderOptions,
         "An executor file": ExecutorFile,
     }
     return "\n".join(f"## {title}\n\n{key_table(model)}" for title, model in models.items())

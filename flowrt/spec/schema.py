@@ -1,8 +1,10 @@
 """The keys of a flow file. Validation, the JSON Schema and the reference page derive from it."""
 
+import codecs
+import string
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 MAX_PODS = 200
 MAX_WORKERS = 256
@@ -14,6 +16,27 @@ def _as_list(value: object) -> object:
 
 def _upper(value: object) -> object:
     return value.upper() if isinstance(value, str) else value
+
+
+def _column_type(name: str) -> str:
+    if name not in ("string", "number", "boolean", "date") and "%" not in name:
+        raise ValueError("use string, number, boolean, date, or a date format such as %d/%m/%Y")
+    return name
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("no encoding has that name; try utf-8, cp1251 or shift_jis") from None
+    return codecs.lookup(name).name
+
+
+def _template(text: str) -> str:
+    for _, name, style, conversion in string.Formatter().parse(text):
+        if name == "" or style or conversion:
+            raise ValueError("write each field as {name}, and a brace itself twice")
+    return text
 
 
 Names = Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=list[str] | str)]
@@ -87,6 +110,12 @@ class PodOptions(PodDefaults):
     batch_size: int | None = key(
         None, "Most documents, or chunks, in one call. By default the executor's choice.", ge=1
     )
+    batch_tokens: int | None = key(
+        None, "Most tokens in one call, as the executor counts them.", ge=1
+    )
+    batch_bytes: Size | None = key(
+        None, "Most bytes of text, blobs and tags in one call, such as `2MB`."
+    )
     batch_wait: float | None = key(
         None,
         "Seconds to wait for a batch to fill while other pods work. By default 0.2 for a pod "
@@ -94,7 +123,11 @@ class PodOptions(PodDefaults):
         ge=0,
     )
     concurrency: int | None = key(
-        None, "Calls that each worker of an `async` executor has under way at once.", ge=1, le=1000
+        None,
+        "Calls that each worker of an `async` executor has under way at once. By default "
+        "the executor's choice, else 16, or 1 if it is stateful.",
+        ge=1,
+        le=1000,
     )
     cache: Names = key(
         [], "Fields, such as `text` or `tags.sku`, by which the pod's output is kept and reused."
@@ -106,13 +139,62 @@ class PodOptions(PodDefaults):
 
 
 class FlowOptions(PodDefaults):
-    prefetch: int = key(32, "Requests in flight at once.", ge=1)
+    prefetch: int = key(
+        32,
+        "Requests in flight at once. By default 32, or as many as keep the `async` pods busy.",
+        ge=1,
+    )
     prefetch_on_recv: int = key(
         1, "Accepted for Jina's flows. A reply always frees one request's credit.", ge=1
     )
     prefetch_bytes: Size = key(64 << 20, "Bytes of input in flight at once, such as `64MiB`.")
     request_size: int = key(100, "Most documents in one request.", ge=1)
+    read_timeout: float = key(
+        60, "Seconds that reading a file may go on without progress; -1 for no limit.", ge=-1
+    )
     port_expose: int | None = key(None, "The HTTP port. By default 45678.", ge=0, le=65535)
+
+
+class InputSpec(Keys):
+    source: str = key(..., "A file, a folder, a glob, an fsspec URL, or `-` for standard input.")
+    collection: str = key("default", "The collection that its documents go to.", min_length=1)
+    include: Names = key([], "Patterns of the files to read. By default all of a known type.")
+    exclude: Names = key([], "Patterns of the files and folders to leave out.")
+    follow_links: bool = key(False, "Follow symbolic links that lead out of the folder.")
+    records: Names = key([], "Patterns of the files in a folder that hold one document per row.")
+    tags_from: str | None = key(None, "A table whose `path` column gives files further tags.")
+    prune: bool = key(False, "Delete the records that have left a file that is named directly.")
+    id_field: str | None = key(None, "The field with a record's id. By default `id` or `_id`.")
+    text_fields: Names | None = key(
+        None, "The fields with a record's text. By default `title` and `text`."
+    )
+    template: Annotated[str, AfterValidator(_template)] | None = key(
+        None, "A record's text, with its fields in braces: `{name}: {summary}`."
+    )
+    types: dict[str, Annotated[str, AfterValidator(_column_type)]] = key(
+        {}, "Per field: `string`, `number`, `boolean`, `date`, or a format such as `%d/%m/%Y`."
+    )
+    columns: Names = key([], "The names of the columns of a table that has no header.")
+    delimiter: str | None = key(
+        None, "The character between cells. By default detected.", min_length=1, max_length=1
+    )
+    decimal: Literal[".", ","] | None = key(None, "The decimal mark. By default detected.")
+    sheet: str | None = key(None, "The sheet of a workbook that holds the records.")
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = key(
+        None, "The encoding of text files, unless it is Unicode or Windows-1252."
+    )
+
+
+class ReaderOptions(Keys):
+    uses: Uses = key(..., "An executor that turns a file's bytes, in `blob`, into `text`.")
+    with_: dict[str, Any] = key({}, "Arguments of its constructor.", alias="with")
+    replicas: Count | Literal["auto"] = key(1, "Workers; `auto` is one per core.")
+    timeout: float | None = key(
+        None, "Seconds that it may go on without progress. By default `read_timeout`.", ge=-1
+    )
+    version: str | None = key(
+        None, "Stands in for the executor's source when flowrt decides what to redo."
+    )
 
 
 class FlowFile(Keys):
@@ -122,7 +204,12 @@ class FlowFile(Keys):
     pods: list[PodOptions] | dict[str, PodOptions | None] = key(
         ..., "The steps, as a list or as a mapping by name."
     )
-    inputs: dict[str, str] = key({}, "Paths by name, for `flowrt index` to read when given none.")
+    inputs: dict[str, str | InputSpec] = key(
+        {}, "Sources by name, for `flowrt index` to read when given none."
+    )
+    readers: dict[str, str | ReaderOptions] = key(
+        {}, "Executors that read the files of a pattern, such as `*.pdf`. The first match counts."
+    )
     env: dict[str, str] = key({}, "Environment variables for every worker.")
 
 

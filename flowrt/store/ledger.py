@@ -14,12 +14,22 @@ from flowrt.store.timeline import LEDGER_FILE, Timeline
 _SCHEMA = """
 CREATE TABLE documents (
     collection TEXT, id TEXT, version INTEGER NOT NULL, content BLOB NOT NULL, input TEXT NOT NULL,
+    stamp BLOB NOT NULL, file TEXT NOT NULL,
     PRIMARY KEY (collection, id)
 ) WITHOUT ROWID;
+-- Partial, so that writes which come from no input pay nothing for it.
+CREATE INDEX documents_by_input ON documents (input, stamp) WHERE input != '';
 CREATE TABLE failures (
     collection TEXT, id TEXT, pod TEXT, error TEXT, origin TEXT, permanent INTEGER, content BLOB,
-    input TEXT, action TEXT, payload BLOB,
+    input TEXT, action TEXT, payload BLOB, stamp BLOB, file TEXT,
     PRIMARY KEY (collection, id)
+);
+CREATE INDEX failures_by_input ON failures (input, stamp);
+-- How each input was last read, and what each record file held when it was last read whole.
+CREATE TABLE inputs (name TEXT PRIMARY KEY, settings TEXT);
+CREATE TABLE record_files (
+    input TEXT, file TEXT, stamp BLOB, rows INTEGER, documents INTEGER, known INTEGER,
+    PRIMARY KEY (input, file)
 );
 -- No version up to `settled` is in flight. `born` and `died` are arrays of version numbers.
 CREATE TABLE commits (number INTEGER PRIMARY KEY, settled INTEGER, born BLOB, died BLOB);
@@ -42,6 +52,8 @@ class Entry(NamedTuple):
     version: int
     content: bytes
     input: str
+    stamp: bytes = b""
+    file: str = ""
 
 
 class Failure(NamedTuple):
@@ -57,6 +69,8 @@ class Failure(NamedTuple):
     input: str
     action: str
     payload: bytes | None
+    stamp: bytes = b""
+    file: str = ""
 
 
 @dataclass
@@ -82,8 +96,7 @@ class Ledger:
         Database.create(workspace / LEDGER_FILE, _SCHEMA)
 
     def entries(self, keys: Sequence[Key]) -> dict[Key, Entry]:
-        rows = self._by_key("collection, id, version, content, input", "documents", keys)
-        return {row[:2]: Entry(*row[2:]) for row in rows}
+        return {row[:2]: Entry(*row[2:]) for row in self._by_key("*", "documents", keys)}
 
     def failures_of(self, keys: Sequence[Key]) -> dict[Key, Failure]:
         if not self.db.value("SELECT 1 FROM failures LIMIT 1"):
@@ -139,10 +152,11 @@ class Ledger:
         by_key = "WHERE collection = ? AND id = ?"
         with self.db.transaction() as db:
             entries = [key + entry for key, entry in changes.entries]
-            db.executemany("REPLACE INTO documents VALUES (?,?,?,?,?)", entries)
+            db.executemany("REPLACE INTO documents VALUES (?,?,?,?,?,?,?)", entries)
             db.executemany(f"DELETE FROM documents {by_key}", changes.removed)
             db.executemany(f"DELETE FROM failures {by_key}", changes.cleared)
-            db.executemany("REPLACE INTO failures VALUES (?,?,?,?,?,?,?,?,?,?)", changes.failures)
+            marks = ",".join("?" * len(Failure._fields))
+            db.executemany(f"REPLACE INTO failures VALUES ({marks})", changes.failures)
             added = db.execute("INSERT INTO commits VALUES (NULL,?,?,?)", (settled, born, died))
         if added.lastrowid and not added.lastrowid % _FOLD_EVERY:
             self._fold()

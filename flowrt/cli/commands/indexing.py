@@ -1,55 +1,151 @@
 """Commands that push documents through a flow: index, run."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from flowrt.cli.options import SOME_FAILED, command, json_option, variables_option
 from flowrt.cli.output import plain, print_json
+from flowrt.errors import FlowrtError, UsageError, WorkspaceError
+
+if TYPE_CHECKING:
+    from flowrt.flow import Flow
+
+
+def _types(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    if wrong := [pair for pair in pairs if "=" not in pair]:
+        raise click.BadParameter(f"{wrong[0]!r} is not of the form FIELD=TYPE")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _names(ctx: click.Context, param: click.Parameter, names: str | None) -> list[str]:
+    return names.split(",") if names else []
+
+
+def _delimiter(ctx: click.Context, param: click.Parameter, written: str | None) -> str | None:
+    return "\t" if written in ("\\t", "tab") else written
+
+
+def _patterns(name: str, help: str) -> Any:
+    return click.option(name, metavar="PATTERN", multiple=True, help=help)
+
+
+_INPUT_OPTIONS = (
+    click.argument("flow"),
+    click.argument("inputs", metavar="[INPUT]...", nargs=-1),
+    variables_option,
+    click.option("--limit", type=click.IntRange(0), help="Read only this many documents."),
+    click.option("--collection", help="The collection that the documents go to."),
+    _patterns("--include", "Read only the files that match."),
+    _patterns("--exclude", "Leave out the files and folders that match."),
+    _patterns("--records", "Read a folder's tables that match as one document per row."),
+    click.option("--follow-links", is_flag=True, help="Follow links out of a folder."),
+    click.option("--tags-from", metavar="TABLE", help="More tags for files, by a `path` column."),
+    click.option("--id-field", help="The field with a record's id."),
+    click.option("--text-field", "text_fields", multiple=True, help="A field with its text."),
+    click.option(
+        "--type",
+        "types",
+        metavar="FIELD=TYPE",
+        multiple=True,
+        callback=_types,
+        help="string, number, boolean, date, or a format such as %d/%m/%Y.",
+    ),
+    click.option(
+        "--columns", metavar="A,B,C", callback=_names, help="Names for a table with no header."
+    ),
+    click.option("--delimiter", callback=_delimiter, help="The character between cells."),
+    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
+    click.option("--sheet", help="The sheet of a workbook that holds the records."),
+    click.option("--encoding", help="Unless text is in Unicode or Windows-1252."),
+)
 
 
 def input_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """FLOW, the inputs, and the options that are fields of InputOptions."""
-    for decorate in (
-        click.option("--limit", type=click.IntRange(0), help="Read only this many documents."),
-        click.option(
-            "--text-field", "text_fields", multiple=True, help="A field with a record's text."
-        ),
-        click.option("--id-field", help="The field with a record's id."),
-        variables_option,
-        click.argument("inputs", metavar="[INPUT]...", nargs=-1),
-        click.argument("flow"),
-    ):
+    """FLOW, the inputs, and the options that are keys of an input."""
+    for decorate in reversed(_INPUT_OPTIONS):
         function = decorate(function)
     return function
 
 
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value or name == "limit"}
+
+
 @command("index")
 @input_options
+@click.option("--prune", is_flag=True, help="Delete the records that have left a record file.")
+@click.option("--allow-mass-delete", is_flag=True, help="Delete even if most of an input is gone.")
+@click.option("--redo", is_flag=True, help="Process unchanged documents too.")
+@click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
+@click.option("--watch", is_flag=True, help="Keep following the inputs.")
 @json_option
 def index(
     flow: str,
     inputs: tuple[str, ...],
     variables: dict[str, str],
+    dry_run: bool,
+    watch: bool,
     as_json: bool,
     workspace: Path,
     **options: Any,
 ) -> None:
-    """Index files, folders or `-` (JSON Lines); with none, the flow's `inputs`."""
+    """Index files, folders, globs, URLs or `-` (JSON Lines); with none, the flow's `inputs`.
+
+    Only what has changed is processed, and files that have left a folder leave the index.
+    """
     from flowrt.cli import progress
     from flowrt.flow import Flow
-    from flowrt.runtime.index_run import Report
-    from flowrt.sources.inputs import InputOptions
 
-    report = Report()
+    options = _given(options)
+    if watch and (dry_run or options["limit"] is not None):
+        raise UsageError("--watch goes with neither --dry-run nor --limit")
     with Flow.load(flow, workspace, variables, lazy=True) as running:
-        reading = running.read(inputs, InputOptions(**options))
-        with progress.reported(report, as_json, lambda: reading.expected):
-            running.write(reading, report=report)
-    sys.exit(SOME_FAILED if report.failed else 0)
+        if watch:
+            _watch(running, inputs, options, as_json)
+        elif dry_run:
+            with running.preview(inputs, **options) as (sync, changes):
+                progress.print_preview(changes, sync.reading, as_json)
+                sync.raise_if_refused()
+        elif _sync(running, inputs, options, as_json):
+            sys.exit(SOME_FAILED)
+
+
+def _sync(
+    flow: "Flow", inputs: Iterable[str], options: dict[str, Any], as_json: bool, quiet: bool = False
+) -> int:
+    """Returns how many documents failed."""
+    from flowrt.cli import progress
+    from flowrt.runtime.index_run import Report
+
+    report, display = Report(), progress.Display(flow.spec, quiet)
+    with progress.reported(report, as_json, display):
+        flow.sync(list(inputs), report=report, on_start=display.follow, **options)
+    return report.failed
+
+
+def _watch(flow: "Flow", inputs: tuple[str, ...], options: dict[str, Any], as_json: bool) -> None:
+    from flowrt.sources.watching import rounds
+
+    changes = rounds(flow.inputs(inputs), flow.workspace)
+    next(changes)
+    _sync(flow, inputs, options, as_json)
+    click.echo("watching for changes; Ctrl-C stops", err=True)
+    # A flag that was given for today's state must not cover a disk that drops out tomorrow.
+    options = options | {"redo": False, "allow_mass_delete": False}
+    last_error = ""
+    for _ in changes:
+        try:
+            _sync(flow, inputs, options, as_json, quiet=True)
+            last_error = ""
+        except FlowrtError as error:
+            if flow.gateway.core.error or isinstance(error, WorkspaceError):
+                raise
+            if last_error != (last_error := str(error)):
+                click.echo(plain(f"error: {error}"), err=True)
 
 
 @command("run")
@@ -64,9 +160,10 @@ def run(
     **options: Any,
 ) -> None:
     """Rehearse: print the processed documents as JSON Lines, and store nothing."""
+    from flowrt.cli.progress import skipped_line
     from flowrt.document import Document
     from flowrt.flow import Flow
-    from flowrt.sources.inputs import InputOptions
+    from flowrt.runtime.writes import Write
     from flowrt.spec.loader import load_spec
 
     spec = load_spec(flow, variables)
@@ -77,15 +174,19 @@ def run(
         failures += 1
         click.echo(plain(str(failure)), err=True)
 
-    def readable() -> Iterator[Document]:
-        for write in running.read(inputs, InputOptions(**options)):
-            if write.unreadable:
-                note(f"{write.origin} cannot be read: {write.unreadable.reason}")
-            else:
+    def readable(writes: Iterable[Write]) -> Iterator[Document]:
+        for write in writes:
+            if not write.unreadable:
                 yield write.doc
+            elif write.unreadable.kind != "dropped":
+                note(f"failed: {write.origin}: {write.unreadable.reason}")
 
     with Flow(spec.until(until) if until else spec, workspace, lazy=True) as running:
-        for doc in running.map(readable(), on_failure=note):
-            print_json(doc.to_dict())
-            sys.stdout.flush()
+        reading = running.read(inputs, **_given(options))
+        for burst in reading.bursts():
+            for doc in running.map(readable(burst), on_failure=note):
+                print_json(doc.to_dict())
+                sys.stdout.flush()
+    if reading.skipped:
+        click.echo(skipped_line(reading.skipped), err=True)
     sys.exit(SOME_FAILED if failures else 0)

@@ -1,0 +1,143 @@
+"""From what a cell says to the number, date or truth value that it means."""
+
+import contextlib
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from functools import lru_cache, partial
+from typing import Any
+
+from flowrt.errors import UsageError
+from flowrt.sources.objects import BadRecord
+
+Convert = Callable[[Any], Any]
+
+_CODE = re.compile(r"0\d+|\+\d{7,}")
+_INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,17})", re.ASCII)
+_NUMBERS = {
+    mark: re.compile(
+        rf"[-+−]?(?:0|[1-9]\d{{0,17}}|[1-9]\d{{0,2}}(?:[{group}'’ \xa0\u202f]\d{{3}}){{1,5}}|"
+        rf"(?=[{mark}]\d))(?:[{mark}]\d+(?:[eE]\d+)?)?(?:[eE][-+]\d+)?",
+        re.ASCII,
+    )
+    for mark, group in (".,", ",.")
+}
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d.*)?")
+_LOOKS_DATED = re.compile(r"\d{1,4}[-/. ]+\w+[-/., ]+\d{1,4}|[A-Za-z]{3,9} \d{1,2},? \d{4}")
+_DAYS = (
+    *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y"),
+    *("%Y/%m/%d", "%Y-%m-%d", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y"),
+    *("%b %d, %Y", "%B %d, %Y"),
+)
+_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_BOOLEANS = {"true": True, "false": False}
+_DECLARED_BOOLEANS = _BOOLEANS | {"yes": True, "no": False, "1": True, "0": False}
+
+
+def decimal_mark(values: Iterable[str]) -> str | None:
+    """The mark that some numbers show. `1,234` alone shows none, and `1,5` does."""
+    shown = set()
+    for value in values:
+        fitting = [mark for mark, number in _NUMBERS.items() if number.fullmatch(value)]
+        if len(fitting) == 1:
+            shown.update(fitting)
+    return shown.pop() if len(shown) == 1 else None
+
+
+def is_numeric(values: Sequence[str]) -> bool:
+    """Whether a column is mostly numbers. One in which `1,2` stands beside `1,2,3` is not."""
+    digits = [value for value in values if any(map(str.isdigit, value[:30]))]
+    return all(any(n.fullmatch(value) for n in _NUMBERS.values()) for value in digits)
+
+
+def converter(name: str, declared: str | None, values: Sequence[str], mark: str | None) -> Convert:
+    """How to read one column, given its first values and its decimal mark, if that is known."""
+    if declared == "string":
+        return str
+    if declared == "number":
+        return partial(_declared, name, "a number", partial(_declared_number, name, mark))
+    if declared == "boolean":
+        return partial(
+            _declared, name, "true or false", lambda v: _DECLARED_BOOLEANS.get(v.lower())
+        )
+    if declared and declared != "date":
+        return partial(_declared, name, f"a date like {declared}", partial(_date, declared))
+    day = _day_format(name, values)
+    if declared:
+        return partial(_declared, name, "a date", partial(_any_date, day))
+    if any(_CODE.fullmatch(value) for value in values):
+        return lambda cell: cell.strip() if isinstance(cell, str) else cell
+    return partial(_guess, name, mark, is_numeric(values), day)
+
+
+def _declared(name: str, kind: str, read: Callable[[str], Any], cell: Any) -> Any:
+    if not isinstance(cell, str | int):
+        return cell
+    if (value := read(str(cell).strip())) is None:
+        raise BadRecord(f"`{name}` is {str(cell)[:50]!r}, which is not {kind}")
+    return value
+
+
+def _declared_number(name: str, mark: str | None, text: str) -> float | None:
+    return _number(name, mark, re.sub(r"^0+(?=\d)", "", text))
+
+
+def _guess(name: str, mark: str | None, numeric: bool, day: str | None, cell: Any) -> Any:
+    if not isinstance(cell, str):
+        return cell
+    text = cell.strip()
+    if len(text) > 40:
+        return text
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    is_plain = mark == "." and "," not in text and " " not in text
+    may_be_number = (numeric or is_plain) and not _CODE.fullmatch(text)
+    if may_be_number and (number := _number(name, mark, text)) is not None:
+        return number
+    return _any_date(day, text) or _BOOLEANS.get(text.lower(), text)
+
+
+def _number(name: str, mark: str | None, text: str) -> float | None:
+    readings = set[float]()
+    for each in mark or _NUMBERS:
+        if _NUMBERS[each].fullmatch(text):
+            plain = re.sub(rf"[^-\deE{each}]", "", text.replace("−", "-")).replace(each, ".")
+            readings.add(int(plain) if plain.lstrip("-").isdigit() else float(plain))
+    if len(readings) > 1:
+        raise BadRecord(
+            f"`{name}` is {text!r}, which may be {min(readings)} or {max(readings)}. "
+            "Name the decimal mark with --decimal."
+        )
+    return next(filter(math.isfinite, readings), None)
+
+
+def _day_format(name: str, values: Sequence[str]) -> str | None:
+    dated = [each for each in dict.fromkeys(values) if len(each) <= 40 and _LOOKS_DATED.match(each)]
+    dated = [each for each in dated if not _ISO_DATE.fullmatch(each)]
+    fitting = [day for day in _DAYS if dated and all(_any_date(day, each) for each in dated)]
+    for value in dated if len(fitting) > 1 else ():
+        if _any_date(fitting[0], value) != _any_date(fitting[1], value):
+            raise UsageError(
+                f"`{name}` has dates such as {value!r}, with the day or the month first. Say "
+                f"which with --type '{name}={fitting[0]}' or --type '{name}={fitting[1]}'."
+            )
+    return fitting[0] if fitting else None
+
+
+def _any_date(day: str | None, text: str) -> str | None:
+    if _ISO_DATE.fullmatch(text):
+        with contextlib.suppress(ValueError):
+            moment = datetime.fromisoformat(text)
+            return text if len(text) == 10 or text[10] == "T" else moment.isoformat()
+    return _date(day, text) if day else None
+
+
+@lru_cache(4096)
+def _date(day: str, text: str) -> str | None:
+    """In ISO 8601, which sorts as time does."""
+    for time in _TIMES if ":" in text and ":" not in day else ("",):
+        with contextlib.suppress(ValueError, re.error):
+            moment = datetime.strptime(text, day + time)
+            return (moment if re.search("%[HI]", day + time) else moment.date()).isoformat()
+    return None

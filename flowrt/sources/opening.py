@@ -1,0 +1,147 @@
+"""A file's bytes or text, wherever it lies, within the limits."""
+
+import contextlib
+import gzip
+import io
+import os
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+import xxhash
+
+from flowrt.errors import PermanentError
+from flowrt.sources.formats import MAX_RECORD_CHARACTERS, MAX_TEXT_BYTES
+
+Alive = Callable[[], None]
+
+_BLOCK = 1 << 20
+# Short texts fit dozens of code pages equally well, so any other must be named.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
+NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding with --encoding."
+
+
+class Location(NamedTuple):
+    """`url` names an fsspec file system, and is empty for the local one."""
+
+    path: bytes
+    url: str = ""
+
+    def open(self) -> IO[bytes]:
+        if not self.url:
+            return open(self.path, "rb")
+        from fsspec.core import url_to_fs
+
+        file: IO[bytes] = url_to_fs(self.url)[0].open(os.fsdecode(self.path), "rb")
+        return file
+
+    def checksum(self, alive: Alive) -> str:
+        digest = xxhash.xxh3_128()
+        with self.open() as file:
+            while block := file.read(_BLOCK):
+                digest.update(block)
+                alive()
+        return digest.hexdigest()
+
+
+def decompressed(file: IO[bytes]) -> Any:
+    is_gzip = file.read(2) == b"\x1f\x8b"
+    file.seek(0)
+    return gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file
+
+
+def read_whole(file: IO[bytes], limit: int = MAX_TEXT_BYTES) -> bytes:
+    blocks, size = [], 0
+    while block := file.read(_BLOCK):
+        if (size := size + len(block)) > limit:
+            raise too_large(limit)
+        blocks.append(block)
+    return b"".join(blocks)
+
+
+def too_large(limit: int) -> PermanentError:
+    return PermanentError(
+        f"it holds more than {limit >> 20} MiB, the limit for one document. Split it or, if it "
+        "is a table, read it as records."
+    )
+
+
+def encoding_of(data: bytes) -> str:
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(data, cp_isolation=_ENCODINGS).best()
+    if match is None:
+        raise PermanentError(f"it is not text in Unicode or Windows-1252. {NAME_THE_ENCODING}")
+    return match.encoding
+
+
+def decode(data: bytes, encoding: str | None) -> str:
+    text = data.decode(encoding or encoding_of(data))
+    if "\0" in text:
+        raise PermanentError(f"it holds binary data, not text. {NAME_THE_ENCODING}")
+    return unix_lines(text.removeprefix("\ufeff"))
+
+
+def unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def text_stream(file: IO[bytes], encoding: str | None, alive: Alive) -> IO[str]:
+    """Bytes that do not decode become lone surrogates, so that they fail only their record."""
+    file = decompressed(file)
+    encoding = encoding or encoding_of(_telling_sample(file, alive))
+    file.seek(0)
+    encoding = "utf_8_sig" if encoding in ("ascii", "utf_8", "utf-8") else encoding
+    return io.TextIOWrapper(file, encoding, "surrogateescape", newline="")
+
+
+def _telling_sample(file: IO[bytes], alive: Alive) -> bytes:
+    """The first lines that are more than ASCII, which may lie deep in a large file."""
+    while block := file.read(_BLOCK):
+        alive()
+        if b"\0" in block[:64]:
+            return block[: 1 << 16]
+        if not block.isascii():
+            lines = (block + file.readline(_BLOCK)).splitlines(keepends=True)
+            telling = [line for line in lines if not line.isascii()]
+            # One damaged line must not turn the rest of a UTF-8 file into Windows-1252.
+            intact = [line for line in telling if line.decode(errors="ignore").encode() == line]
+            return (
+                b"".join((intact or lines)[:10_000])
+                if intact or len(lines) < 100
+                else b"".join(telling)
+            )
+        if b"\n" not in block and b"\r" not in block:
+            break
+    return b""
+
+
+def bounded_lines(stream: IO[str], alive: Alive) -> Iterator[str | None]:
+    """Each line, or None in place of one that is too long."""
+    skipped = 0
+    while line := stream.readline(MAX_RECORD_CHARACTERS):
+        if len(line) == MAX_RECORD_CHARACTERS and line[-1] not in "\r\n":
+            alive()
+            if not skipped:
+                yield None
+            if (skipped := skipped + len(line)) > 2 * MAX_TEXT_BYTES:
+                raise PermanentError(f"a line goes on for more than {skipped >> 20} MiB")
+        elif skipped:
+            skipped = 0
+        else:
+            yield line
+
+
+def check_office_file(file: IO[bytes], limit: int = MAX_TEXT_BYTES) -> None:
+    """Refuse a bomb by its declared sizes, which zipfile holds each member to."""
+    if file.read(4) == _COMPOUND_FILE:
+        raise PermanentError(
+            "it is encrypted, or in the format of Office 2003. Save it anew, without a password."
+        )
+    with contextlib.closing(zipfile.ZipFile(file)) as archive:
+        members = archive.infolist()
+    markup = sum(each.file_size for each in members if each.filename.endswith((".xml", ".rels")))
+    if markup > limit or sum(each.file_size for each in members) > 8 * limit:
+        raise too_large(limit)
+    file.seek(0)

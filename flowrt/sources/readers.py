@@ -1,0 +1,166 @@
+"""The executors that parse files, in workers. A request's `parameters` say what to read."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from flowrt import codec
+from flowrt.document import Document
+from flowrt.errors import FatalError, PermanentError, TransientError, UsageError, describe
+from flowrt.executor import Context, Executor
+from flowrt.loading import Recipe
+from flowrt.sources import documents, opening
+from flowrt.sources.formats import MAX_FILE_BYTES, MEDIA_TYPES
+from flowrt.sources.opening import Location
+
+if TYPE_CHECKING:
+    from flowrt.sources.records import Record
+
+PART_BYTES, PART_RECORDS = 1 << 20, 2000
+
+
+def explain(error: Exception, type: str) -> tuple[str, bool]:
+    """Why a file cannot be read, and whether that lies in its content and so will not pass."""
+    if isinstance(error, PermanentError):
+        return describe(error), True
+    if isinstance(error, OSError) and (error.errno or isinstance(error, _UNREACHABLE)):
+        return f"it cannot be read: {error.strerror or error!r}", False
+    if isinstance(error, ImportError | MemoryError):
+        return describe(error), False
+    detail = str(error)[:300].encode(errors="backslashreplace").decode()
+    return f"it is damaged, or no {type.upper()} file: {detail or repr(error)}", True
+
+
+_UNREACHABLE = (ConnectionError, TimeoutError, FileNotFoundError, PermissionError)
+
+
+class DocumentReader(Executor):
+    """Fills in a file's text and tags. `custom` is the recipe of a reader that a flow names."""
+
+    def __init__(self, custom: dict[str, Any] | None = None) -> None:
+        self._custom = Recipe(**custom).build() if custom else None
+
+    def open(self, context: Context) -> None:
+        self._alive = context.alive
+        if self._custom:
+            self._custom.open(context)
+
+    def close(self) -> None:
+        if self._custom:
+            self._custom.close()
+
+    def process(self, doc: Document) -> None:
+        path, url, type, size, encoding = doc.parameters.pop("file")
+        location = Location(path, url)
+        try:
+            if type in MEDIA_TYPES and not self._custom:
+                doc.tags["checksum"] = location.checksum(self._alive)
+            elif size > MAX_FILE_BYTES:
+                raise opening.too_large(MAX_FILE_BYTES)
+            elif self._custom:
+                self._read_with(self._custom, doc, location)
+            else:
+                with location.open() as file:
+                    doc.text, tags = documents.parse(file, type, encoding, self._alive)
+                doc.tags |= tags
+        except (TransientError, FatalError):
+            raise
+        except Exception as error:
+            if self._custom and not isinstance(error, PermanentError):
+                raise
+            reason, is_permanent = explain(error, type)
+            if not is_permanent or (url and not isinstance(error, PermanentError)):
+                doc.fail(reason)
+                return
+            # With the checksum, the failure is known for as long as the content stays.
+            checksum = location.checksum(self._alive) if size <= MAX_FILE_BYTES else str(size)
+            doc.parameters["refused"] = [reason, checksum]
+            doc.blob = None
+
+    def _read_with(self, reader: Executor, doc: Document, location: Location) -> None:
+        with location.open() as file:
+            doc.blob = content = opening.read_whole(file, MAX_FILE_BYTES)
+        reader.process_batch([doc])
+        if doc.blob is content:
+            doc.blob = None
+        if doc.outcome and doc.outcome.kind == "permanent":
+            reason, doc.outcome = doc.outcome.reason, None
+            raise PermanentError(reason)
+
+
+class RecordReader(Executor):
+    """Answers with the next part of a file, in `blob`.
+
+    A request says how many records came before it, so a fresh worker can take up any part.
+    """
+
+    def open(self, context: Context) -> None:
+        self._alive = context.alive
+        self._files = contextlib.ExitStack()
+        self._position: tuple[str, int] | None = None
+
+    def close(self) -> None:
+        self._files.close()
+
+    def process(self, doc: Document) -> None:
+        from flowrt.sources import objects, records
+        from flowrt.spec.schema import InputSpec
+
+        job, doc.parameters = doc.parameters, {}
+        layout = records.Layout(InputSpec.model_construct(**job["spec"]), job["needs_text"])
+        packed: list[bytes] = []
+        try:
+            if "lines" in job:
+                lines = [each and each.decode(errors="surrogateescape") for each in job["lines"]]
+                values = objects.json_lines(lines, job["first"])
+                packed += map(_pack, records.from_objects(values, layout, check=False))
+            else:
+                doc.parameters = self._next_part(job, layout, packed)
+        except UsageError as error:
+            doc.parameters = {"misfit": describe(error)}
+        except Exception as error:
+            doc.parameters = {"broken": explain(error, job.get("type", "jsonl"))}
+        doc.blob = codec.dumps(packed)
+
+    def _next_part(self, job: dict[str, Any], layout: Any, packed: list[bytes]) -> dict[str, Any]:
+        position, self._position = self._position, None
+        if position != (job["reading"], job["done"]):
+            self._records = self._start(job, layout)
+        size = 0
+        for record in self._records:
+            packed.append(_pack(record))
+            if (size := size + len(packed[-1])) > PART_BYTES or len(packed) >= PART_RECORDS:
+                self._position = job["reading"], job["done"] + len(packed)
+                return {"offset": job["size"] if self._file.closed else self._file.tell()}
+        self._check_unchanged(job)
+        self._files.close()
+        return {}
+
+    def _start(self, job: dict[str, Any], layout: Any) -> Iterator["Record"]:
+        from flowrt.sources.records import read_records
+
+        self._files.close()
+        self._file = self._files.enter_context(Location(job["path"], job["url"]).open())
+        if job["done"]:
+            self._check_unchanged(job)
+        records = read_records(self._file, job["type"], layout, self._alive)
+        for _ in itertools.islice(records, job["done"]):
+            self._alive()
+        return records
+
+    def _check_unchanged(self, job: dict[str, Any]) -> None:
+        """A file that shrank was rewritten while it was read, so its end proves nothing."""
+        if not job["url"] and os.stat(job["path"]).st_size < job["size"]:
+            raise BlockingIOError(11, "it changed while it was read")
+
+
+def _pack(record: "Record") -> bytes:
+    from flowrt.sources.objects import UNDECODABLE
+
+    try:
+        return codec.dumps(tuple(record))
+    except (TypeError, ValueError) as error:
+        reason = UNDECODABLE if isinstance(error, UnicodeError) else str(error)
+        return codec.dumps([record.line, reason, "", True, "", {}])

@@ -1,0 +1,67 @@
+"""What one run has met so far. It lies in a temporary database, so memory follows no input."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from flowrt import codec
+from flowrt.document import Key
+
+_SCHEMA = """
+PRAGMA journal_mode=OFF;
+CREATE TABLE claims (
+    collection TEXT, id TEXT, file TEXT, times INTEGER, PRIMARY KEY (collection, id)
+) WITHOUT ROWID;
+CREATE TABLE side_tags (path TEXT PRIMARY KEY, tags BLOB) WITHOUT ROWID;
+CREATE TABLE marks (kind TEXT, value, PRIMARY KEY (kind, value)) WITHOUT ROWID;
+CREATE TABLE queues (name TEXT, item BLOB);
+BEGIN;
+"""
+_PAGE = 500
+
+
+class Scratch:
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        self._db.executescript(_SCHEMA)
+
+    def claim(self, key: Key, file: str) -> tuple[str, int]:
+        """The file that first gave this key, and how often the key has now been given."""
+        sql = "INSERT INTO claims VALUES (?,?,?,1) ON CONFLICT DO UPDATE SET times = times + 1 "
+        return self._db.execute(sql + "RETURNING file, times", (*key, file)).fetchone()  # type: ignore[no-any-return]
+
+    def claim_all(self, keys: Iterable[Key], file: str) -> None:
+        sql = "INSERT OR IGNORE INTO claims VALUES (?,?,?,1)"
+        self._db.executemany(sql, ((*key, file) for key in keys))
+
+    def is_claimed(self, key: Key) -> bool:
+        sql = "SELECT 1 FROM claims WHERE collection = ? AND id = ?"
+        return self._db.execute(sql, key).fetchone() is not None
+
+    def mark(self, kind: str, value: str | bytes) -> None:
+        self._db.execute("INSERT OR IGNORE INTO marks VALUES (?,?)", (kind, value))
+
+    def is_marked(self, kind: str, value: str | bytes) -> bool:
+        sql = "SELECT 1 FROM marks WHERE kind = ? AND value = ?"
+        return self._db.execute(sql, (kind, value)).fetchone() is not None
+
+    def set_side_tags(self, path: str, tags: dict[str, Any]) -> None:
+        merged = (self.side_tags(path) or {}) | tags
+        self._db.execute("REPLACE INTO side_tags VALUES (?,?)", (path, codec.dumps(merged)))
+
+    def side_tags(self, path: str) -> dict[str, Any] | None:
+        row = self._db.execute("SELECT tags FROM side_tags WHERE path = ?", (path,)).fetchone()
+        return codec.loads(row[0]) if row else None
+
+    def push(self, queue: str, item: object) -> None:
+        self._db.execute("INSERT INTO queues VALUES (?,?)", (queue, codec.dumps(item)))
+
+    def queued(self, queue: str) -> Iterator[Any]:
+        sql = "SELECT rowid, item FROM queues WHERE name = ? AND rowid > ? ORDER BY rowid LIMIT ?"
+        last = 0
+        while rows := self._db.execute(sql, (queue, last, _PAGE)).fetchall():
+            last = rows[-1][0]
+            yield from (codec.loads(item) for _, item in rows)
+
+    def close(self) -> None:
+        self._db.close()

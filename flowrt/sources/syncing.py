@@ -1,0 +1,118 @@
+"""One run that brings a workspace in line with some inputs."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from flowrt.document import Document
+from flowrt.errors import RunError
+from flowrt.runtime.index_run import Report
+from flowrt.runtime.writes import Write
+from flowrt.sources.history import Held, History
+from flowrt.sources.inputs import Input
+from flowrt.sources.reading import Reading, RunningFlow
+from flowrt.sources.selection import MOVE_BYTES
+
+
+class Sync:
+    """Apply each of `bursts()` in full before taking the next: the last one deletes."""
+
+    def __init__(
+        self,
+        flow: RunningFlow,
+        inputs: Sequence[Input],
+        history: History | None,
+        limit: int | None,
+        redo: bool,
+        allow_mass_delete: bool,
+    ) -> None:
+        self.reading = Reading(flow, inputs, limit, None if redo else history)
+        self.refusals: list[str] = []
+        self._history, self._allow_mass_delete = history, allow_mass_delete
+        self._held_before: Counter[str] = Counter()
+
+    def bursts(self) -> Iterator[Iterator[Write]]:
+        for source in self.reading.inputs:
+            if self._history and _mirrors(source):
+                self._held_before[source.name] = self._history.count_live(source)
+        yield from self.reading.bursts()
+        # Last, so that a file which only moved still finds its vectors.
+        if self.reading.is_complete and self._history:
+            for number, source in enumerate(self.reading.inputs):
+                self._find_leavers(self._history, number, source)
+            yield self._removals()
+
+    def _find_leavers(self, history: History, number: int, source: Input) -> None:
+        scratch, lost = self.reading.scratch, 0
+        for held in self._candidates(history, source):
+            key = held.collection, held.id
+            if scratch.is_claimed(key):
+                continue
+            if held.is_unread:
+                if not self._is_doubtful(held.id.rpartition("/")[0]):
+                    scratch.push(f"leaving {number}", [*key, "forget"])
+            elif self._is_mirrored(source, held) and not self._is_doubtful(held.file or held.id):
+                scratch.push(f"leaving {number}", [*key, "delete"])
+                has_moved = not held.file and scratch.is_marked("arrived", held.stamp[:MOVE_BYTES])
+                lost += held.is_live and not has_moved
+        before = max(self._held_before[source.name], lost)
+        is_replaced = lost == 1 and source.name in self.reading.not_empty
+        if 2 * lost > before and not is_replaced and not self._allow_mass_delete:
+            scratch.mark("refused", source.name)
+            self.refusals.append(
+                f"{lost:,} of the {before:,} documents of {source.name} are gone from it, so none "
+                "was deleted. If that is meant, run again with --allow-mass-delete."
+            )
+
+    def _candidates(self, history: History, source: Input) -> Iterator[Held]:
+        yield from history.held_by(source, documents=_mirrors(source))
+        if source.prefix.startswith("/") and source.place.is_folder:
+            others = history.held_by_others_below(source)
+            yield from (held for held in others if _is_missing(held.id))
+
+    def _is_mirrored(self, source: Input, held: Held) -> bool:
+        if held.file:
+            return source.spec.prune or source.place.is_folder
+        return _mirrors(source)
+
+    def _is_doubtful(self, id: str) -> bool:
+        while id and id not in self.reading.doubtful:
+            id = id.rpartition("/")[0]
+        return bool(id)
+
+    def _removals(self) -> Iterator[Write]:
+        scratch = self.reading.scratch
+        for number, source in enumerate(self.reading.inputs):
+            if scratch.is_marked("refused", source.name):
+                continue
+            for collection, id, action in scratch.queued(f"leaving {number}"):
+                doc = Document(id=id, collection=collection)
+                # A key with both a document and a dead letter is listed twice.
+                if scratch.claim((f"{action} {collection}", id), "")[1] == 1:
+                    yield Write(doc, action, source.name)
+
+    def add_to(self, report: Report) -> None:
+        """Count what never had to be read. Call it once nothing is in flight."""
+        for name, counts in self.reading.settled.items():
+            report.inputs.setdefault(name, Counter()).update(+counts)
+            report.unchanged += counts["unchanged"]
+            report.known += counts["known"]
+            report.sent += counts.total()
+            report.received += counts.total()
+
+    def raise_if_refused(self) -> None:
+        if self.refusals:
+            raise RunError("\n".join(self.refusals))
+
+
+def _mirrors(source: Input) -> bool:
+    return source.spec.prune or not source.place.is_single
+
+
+def _is_missing(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        # An id with an escape in it is not its file's exact name.
+        return isinstance(error, FileNotFoundError | NotADirectoryError) and "\\x" not in path
+    return False

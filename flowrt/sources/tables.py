@@ -1,0 +1,166 @@
+"""CSV and XLSX as rows of cells, and where a table's header is."""
+
+import csv
+import datetime
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import IO, Any
+
+from flowrt.errors import PermanentError
+from flowrt.sources import opening
+from flowrt.sources.formats import MAX_RECORD_CHARACTERS, MAX_TEXT_BYTES
+from flowrt.sources.objects import TOO_LONG, BadRecord
+
+# A line number, and the row's cells. Rows with nothing in them are left out.
+Row = tuple[int, list[Any] | BadRecord]
+
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 2000, 1 << 20
+_MAX_TITLE_ROWS = 20
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+
+
+@lru_cache(1024, typed=True)
+def fold(name: object) -> str:
+    """Names match whatever their case or padding."""
+    return " ".join(str(name).replace("\ufeff", "").split()).casefold()
+
+
+def csv_rows(
+    lines: Iterable[str | None], delimiter: str | None, usual: str
+) -> tuple[str, Iterator[Row]]:
+    """The delimiter, which is `usual` unless another fits better, and the rows."""
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    sample: list[str] = []
+    rest, size = _whole(lines), 0
+    for line in rest:
+        sample.append(line if sample else line.removeprefix("\ufeff"))
+        if (size := size + len(line)) > _SAMPLE_CHARACTERS or len(sample) >= _SAMPLE_LINES:
+            break
+    if sample and (hint := _EXCEL_HINT.fullmatch(sample[0])):
+        delimiter, sample[0] = delimiter or hint[1], "\n"
+    choices = delimiter or dict.fromkeys(usual + ",;\t|")
+    dialects = [(each, csv.QUOTE_MINIMAL) for each in choices]
+    if "\t" in choices:
+        # Most programs that write tabs take a quotation mark for a plain character.
+        dialects.append(("\t", csv.QUOTE_NONE))
+    best = max(dialects, key=lambda dialect: _regularity(sample, *dialect))
+    return best[0], _parsed(itertools.chain(sample, rest), *best)
+
+
+def _whole(lines: Iterable[str | None]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if line is None:
+            # It may hold an open quote, so where the next row starts is unknown.
+            raise PermanentError(f"line {number} is too long: {TOO_LONG}")
+        yield line
+
+
+def _regularity(sample: list[str], delimiter: str, quoting: int) -> float:
+    """The share of lines that lie in rows of the commonest width."""
+    rows = list(_parsed(sample, delimiter, quoting))
+    ends = [line for line, _ in rows[1:]] + [len(sample) + 1]
+    widths: Counter[int] = Counter()
+    for (line, cells), end in zip(rows, ends):
+        if isinstance(cells, list) and len(cells) > 1:
+            widths[len(cells)] += end - line
+    share = max(widths.values(), default=0) / max(1, len(sample))
+    # A one-column table may have a semicolon or a tab here and there.
+    return share if share > 0.3 else 0.0
+
+
+def _parsed(lines: Iterable[str], delimiter: str, quoting: Any) -> Iterator[Row]:
+    held = 0
+
+    def metered() -> Iterator[str]:
+        nonlocal held
+        for line in lines:
+            if (held := held + len(line)) > 2 * MAX_RECORD_CHARACTERS:
+                raise PermanentError(f"the row on line {start} is too long: {TOO_LONG}")
+            yield line
+
+    reader = csv.reader(
+        metered(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True
+    )
+    while True:
+        start, held = reader.line_num + 1, 0
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield (
+                start,
+                BadRecord(
+                    f"a quotation mark is stray or never closed, up to line {reader.line_num} "
+                    f'({error}). Inside a quoted cell, write it as "".'
+                ),
+            )
+        else:
+            if any(cell and not cell.isspace() for cell in cells):
+                yield start, cells
+
+
+def sheets(file: IO[bytes], alive: opening.Alive) -> dict[str, Iterator[Row]]:
+    """The visible sheets of a workbook, each read only when it is asked for."""
+    import warnings
+
+    import openpyxl
+
+    # They are about styles and extensions, which play no part here.
+    warnings.filterwarnings("ignore", module="openpyxl")
+    opening.check_office_file(file, limit=32 * MAX_TEXT_BYTES)
+    book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+    visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+    return {sheet.title: _sheet_rows(sheet, alive) for sheet in visible}
+
+
+def _sheet_rows(sheet: Any, alive: opening.Alive) -> Iterator[Row]:
+    # Some programs declare a smaller range than they fill.
+    sheet.reset_dimensions()
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        alive()
+        if filled(cells := [_shown(cell) for cell in row]):
+            yield number, cells
+
+
+def _shown(cell: Any) -> Any:
+    value = cell.value
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date()
+    if isinstance(value, datetime.timedelta):
+        return str(value)
+    if type(value) is int and re.fullmatch("00+", cell.number_format or ""):
+        return str(value).zfill(len(cell.number_format))
+    return "" if value is None else value
+
+
+def filled(cells: Sequence[Any]) -> int:
+    return sum(1 for cell in cells if not isinstance(cell, str) or cell.strip())
+
+
+def header_index(rows: Sequence[list[Any]], wanted: Collection[str]) -> int:
+    """The first row that is no title. A title has fewer cells than the header, or only one."""
+    counts = [filled(cells) for cells in rows[: 5 * _MAX_TITLE_ROWS]]
+    for index, cells in enumerate(rows[:_MAX_TITLE_ROWS]):
+        below_titles = max(counts[:index], default=0) < max(2, counts[index])
+        # A title may be one of the wanted words itself.
+        may_be_title = counts[index] == 1 and counts.count(1) * 2 < len(counts)
+        if below_titles and not may_be_title and any(fold(cell) in wanted for cell in cells):
+            return index
+    widest = max(counts, default=0)
+    wide = (index for index, count in enumerate(counts[:_MAX_TITLE_ROWS]) if count * 2 > widest)
+    return next(wide, 0)
+
+
+def column_names(header: Sequence[Any]) -> list[str]:
+    """A column with no name goes by its number, and a repeated name gets that number too."""
+    names: dict[str, str] = {}
+    for number, cell in enumerate(header, 1):
+        name = " ".join(str(cell).split()) or str(number)
+        while fold(name) in names:
+            name = f"{name}_{number}"
+        names[fold(name)] = name
+    return list(names.values())
