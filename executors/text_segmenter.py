@@ -3,6 +3,7 @@
 import bisect
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from flowrt import Context, Document, Executor, FatalError
@@ -79,12 +80,21 @@ class TextSegmenter(Executor):
         while start < len(text):
             self.alive()
             block = text[start : start + size]
-            cuts = list(self._cuts(block))
+            cuts = list(self._checked_cuts(block))
             # A block's last chunk may be cut short, so it starts the next block instead.
             if start + size < len(text) and len(cuts) > 1:
                 cuts.pop()
             yield from (start + cut for cut in cuts)
             start += cuts[-1]
+
+    def _checked_cuts(self, block: str) -> Iterator[int]:
+        """Part of a word can make more tokens than it did within the word, so count again."""
+        for start, end in pairwise([0, *self._cuts(block)]):
+            edges = (block[at - 1 : at + 1] for at in (start, end) if 0 < at < len(block))
+            if all(any(map(str.isspace, edge)) for edge in edges):
+                yield end
+            else:
+                yield from (start + cut for cut in self._checked_cuts(block[start:end]))
 
     def _cuts(self, block: str) -> Iterator[int]:
         starts = [at for at, _ in self.tokenizer.encode(block, add_special_tokens=False).offsets]

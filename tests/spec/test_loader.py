@@ -109,13 +109,13 @@ def test_a_syntax_error_in_a_python_file_is_a_mistake_of_the_flow(project, probl
     assert "SyntaxError" in problems("pods: [{uses: 'broken.py:X'}]")[0][2]
 
 
-def test_pods_may_be_a_list_or_a_mapping_in_any_order(load):
-    listed = load("pods: [{name: a}, {name: b, needs: gateway}, {name: c, needs: [a, b]}]")
-    mapped = load("pods: {a: , c: {needs: [a, b]}, b: {needs: gateway}}")
+def test_pods_may_be_a_list_or_a_mapping_and_may_need_a_later_one(load):
+    listed = load("pods: [{name: a}, {name: b}, {name: c, needs: [a, b]}]")
+    mapped = load("pods: {b: {needs: a}, a: {needs: gateway}, c: {needs: [a, b]}}")
     for spec in (listed, mapped):
         assert {pod.name: pod.needs for pod in spec.pods} == {
             "a": ("gateway",),
-            "b": ("gateway",),
+            "b": ("a",),
             "c": ("a", "b"),
         }
         assert spec.pods[-1].name == "c"

@@ -1,0 +1,5 @@
+!Flow
+pods:
+  - uses: overhead_pod.py:Read
+  - uses: overhead_pod.py:Read
+  - uses: overhead_pod.py:Read
