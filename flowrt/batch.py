@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, pairwise
-from operator import attrgetter
+from itertools import accumulate, chain, pairwise, repeat
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,13 @@ from flowrt.document import FIELDS, Document
 from flowrt.errors import suggest
 
 _NESTED = ("chunks", "matches")
-_NOT_FIELDS = {"_columns", "_row", "outcome"}
-_RAGGED = bytes(4)
+_MATRIX, _RAGGED = b"\1\0\0\0", bytes(4)
+_IMMUTABLE = {
+    name for name, empty in FIELDS.items() if isinstance(empty, str | bytes | float | int)
+}
+# In a reply, it stands for a column that is the same as in the task.
+_UNCHANGED = b""
 _ORIGIN = attrgetter("_columns")
-_ROW = attrgetter("_row")
 
 
 class Batch:
@@ -37,31 +41,52 @@ class Batch:
 
     @classmethod
     def of(cls, docs: Sequence[Document]) -> Batch:
-        """Pack documents. Rows that come back in their order keep their untouched columns."""
+        """Pack documents. All rows of a batch, in their order, keep the columns that they left
+        as they were; if that is every column, the result is that batch itself."""
+        source = docs[0]._columns if docs else None
+        if type(source) is _Decoded and source.is_whole(docs):
+            return source.repacked(docs)
+        names = set[str]().union(*map(vars, docs))
+        for source in set(map(_ORIGIN, docs)):
+            if type(source) is _Decoded:
+                names.update(source.batch.columns)
         columns: dict[str, codec.Buffer] = {}
         children: dict[str, Batch] = {}
-        names = set[str]().union(*map(vars, docs)) - _NOT_FIELDS
-        sources = [source for source in set(map(_ORIGIN, docs)) if source]
-        if len(sources) == 1 and _is_whole(docs, sources[0]):
-            columns.update(sources[0].batch.columns)
-            children.update(sources[0].batch.children)
-        else:
-            names.update(*(source.batch.columns for source in sources))
         for name in names:
-            if name not in FIELDS:
-                raise AttributeError(f"a Document has no field `{name}`. {suggest(name, FIELDS)}")
-            _put(name, list(map(attrgetter(name), docs)), columns, children)
+            _put(name, docs, columns, children)
         return cls(len(docs), columns, children)
 
     def documents(self) -> list[Document]:
         """Fresh documents on each call: changing them never changes the batch."""
-        source, new, docs = _Decoded(self), object.__new__, []
-        for row in range(self.size):
-            doc = new(Document)
+        docs = list(map(object.__new__, repeat(Document, self.size)))
+        source = _Decoded(self, list(map(vars, docs)))
+        for doc in docs:
             doc._columns = source
-            doc._row = row
-            docs.append(doc)
         return docs
+
+    def changes_from(self, base: Batch) -> Batch | None:
+        """This batch less the columns that it shares with `base`; None if it is `base`."""
+        if self is base:
+            return None
+        columns = {
+            name: _UNCHANGED if data is base.columns.get(name) else data
+            for name, data in self.columns.items()
+        }
+        children = dict(self.children)
+        for name in children.keys() & base.children.keys():
+            children[name] = children[name].changes_from(base.children[name]) or _SAME
+        return Batch(self.size, columns, children)
+
+    def applied_to(self, base: Batch) -> Batch:
+        """The inverse of `changes_from`."""
+        if not self.size:
+            return base
+        columns = {name: data or base.columns[name] for name, data in self.columns.items()}
+        children = {
+            name: child.applied_to(base.children[name]) if name in base.children else child
+            for name, child in self.children.items()
+        }
+        return Batch(self.size, columns, children)
 
     def take(self, rows: Iterable[int]) -> Batch:
         return self.split([rows])[0]
@@ -81,7 +106,7 @@ class Batch:
         if name == "embedding":
             if data[:4] == _RAGGED:
                 return list(codec.loads(data[4:]))
-            return list(np.frombuffer(data, np.float32, offset=4).reshape(self.size, -1).copy())
+            return _rows(bytearray(data), self.size)
         values: list[Any] = codec.loads(data)
         if name in _NESTED:
             docs = self.children[name].documents()
@@ -93,30 +118,76 @@ class Batch:
         return "embedding" in self.columns or (chunks is not None and chunks.has_embeddings())
 
 
+_SAME = Batch(0, {}, {})
+
+
 class _Decoded:
-    """The columns that one set of documents has read so far."""
+    """What one set of documents has read of a batch. It holds their dicts, not them, so that
+    there is no cycle and large buffers are freed at once."""
 
-    __slots__ = ("batch", "values")
+    __slots__ = ("batch", "dicts", "row_bytes", "values", "vectors")
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, dicts: list[dict[str, Any]]) -> None:
         self.batch = batch
+        self.dicts = dicts
+        self.row_bytes = batch.nbytes // (batch.size or 1)
         self.values: dict[str, list[Any]] = {}
+        self.vectors = bytearray()
 
-    def column(self, name: str) -> list[Any]:
-        try:
-            return self.values[name]
-        except KeyError:
-            values = self.values[name] = self.batch.column(name)
-            return values
+    def load(self, name: str) -> None:
+        data = self.batch.columns.get(name)
+        if data is None or name in self.values:
+            return
+        if name == "embedding" and data[:4] == _MATRIX:
+            self.vectors = bytearray(data)
+            values = _rows(self.vectors, self.batch.size)
+        else:
+            values = self.batch.column(name)
+        self.values[name] = values
+        deque(map(dict.setdefault, self.dicts, repeat(name), values), maxlen=0)
+
+    def is_whole(self, docs: Sequence[Document]) -> bool:
+        return len(docs) == len(self.dicts) and all(map(is_, map(vars, docs), self.dicts))
+
+    def repacked(self, docs: Sequence[Document]) -> Batch:
+        batch = self.batch
+        names = [name for name in set[str]().union(*self.dicts) if not self._is_as_read(name)]
+        if not names:
+            return batch
+        columns, children = dict(batch.columns), dict(batch.children)
+        for name in names:
+            _put(name, docs, columns, children)
+            if name in columns and _same_bytes(columns[name], batch.columns.get(name, b"")):
+                columns[name] = batch.columns[name]
+        return Batch(batch.size, columns, children)
+
+    def _is_as_read(self, name: str) -> bool:
+        if name not in self.values or not (name in _IMMUTABLE or name == "embedding"):
+            return False
+        if name == "embedding" and self.vectors != self.batch.columns[name]:
+            return False
+        return all(map(is_, map(dict.get, self.dicts, repeat(name)), self.values[name]))
 
 
-def _is_whole(docs: Sequence[Document], source: _Decoded) -> bool:
-    return list(map(_ROW, docs)) == list(range(source.batch.size)) and docs[0]._columns is source
+def _same_bytes(a: codec.Buffer, b: codec.Buffer) -> bool:
+    return len(a) == len(b) and bytes(a) == bytes(b)
+
+
+def _rows(data: bytearray, count: int) -> list[Any]:
+    return list(np.ndarray((count, (len(data) - 4) // 4 // count), np.float32, data, 4))
 
 
 def _put(
-    name: str, values: list[Any], columns: dict[str, codec.Buffer], children: dict[str, Batch]
+    name: str,
+    docs: Sequence[Document],
+    columns: dict[str, codec.Buffer],
+    children: dict[str, Batch],
 ) -> None:
+    if name not in FIELDS:
+        if name == "outcome":
+            return
+        raise AttributeError(f"a Document has no field `{name}`. {suggest(name, FIELDS)}")
+    values = list(map(attrgetter(name), docs))
     columns.pop(name, None)
     children.pop(name, None)
     kinds = set(map(type, values))
@@ -160,7 +231,7 @@ def _pack_vectors(values: list[Any]) -> bytes:
     try:
         matrix = np.array(values, np.float32)
         if matrix.ndim == 2 and matrix.size:
-            return b"".join((b"\1\0\0\0", matrix.data))
+            return b"".join((_MATRIX, matrix.data))
     except ValueError:
         pass
     vectors = [None if value is None else np.asarray(value, np.float32) for value in values]

@@ -53,7 +53,12 @@ class Outcome(NamedTuple):
 
 
 class Columns(Protocol):
-    def column(self, name: str) -> list[Any]: ...
+    """The batch that a received document is a row of."""
+
+    row_bytes: int
+
+    def load(self, name: str) -> None:
+        """Decode a field into each of its documents that has no value for it yet."""
 
 
 class Document:
@@ -80,9 +85,10 @@ class Document:
     digest: bytes
 
     outcome: Outcome | None = None
-    # A received document is a row of its batch, and decodes a field on first use.
-    _columns: Columns | None = None
-    _row = 0
+
+    # The instance's dict holds only the fields that have been set or read.
+    __slots__ = ("__dict__", "__weakref__", "_columns")
+    _columns: Columns | None
 
     def __init__(
         self,
@@ -103,21 +109,35 @@ class Document:
         version: int = 0,
         digest: bytes = b"",
     ) -> None:
+        self._columns = None
         self.id = "" if id is None else str(id)
-        self.collection = collection
         self.text = text
-        self.blob = blob
-        self.uri = uri
-        self.mime_type = mime_type
-        self.tags = {} if tags is None else tags
-        self.embedding = None if embedding is None else np.asarray(embedding, np.float32)
-        self.chunks = [] if chunks is None else chunks
-        self.matches = [] if matches is None else matches
-        self.score = score
-        self.parent_id = parent_id
-        self.parameters = {} if parameters is None else parameters
-        self.version = version
-        self.digest = digest
+        if collection != DEFAULT_COLLECTION:
+            self.collection = collection
+        if blob is not None:
+            self.blob = blob
+        if uri:
+            self.uri = uri
+        if mime_type:
+            self.mime_type = mime_type
+        if tags is not None:
+            self.tags = tags
+        if embedding is not None:
+            self.embedding = np.asarray(embedding, np.float32)
+        if chunks is not None:
+            self.chunks = chunks
+        if matches is not None:
+            self.matches = matches
+        if score:
+            self.score = score
+        if parent_id:
+            self.parent_id = parent_id
+        if parameters is not None:
+            self.parameters = parameters
+        if version:
+            self.version = version
+        if digest:
+            self.digest = digest
 
     @property
     def key(self) -> Key:
@@ -133,7 +153,15 @@ class Document:
 
     def copy(self, **changes: Any) -> Document:
         """A shallow copy, with some fields replaced."""
-        return Document(**{name: getattr(self, name) for name in FIELDS} | changes)
+        return Document(**self._values() | changes)
+
+    def _values(self) -> dict[str, Any]:
+        names = FIELDS if self._columns else FIELDS.keys() & self.__dict__.keys()
+        return {name: getattr(self, name) for name in names}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without its batch, so that it can go to a process pool.
+        return Document, (), self._values()
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that are set, in a form fit for JSON. Bytes become base64."""
@@ -157,21 +185,26 @@ class Document:
         return f"Document(id={self.id!r}, text={text!r}{score})"
 
 
-class _ReceivedField:
+class _UnsetField:
     """Stands in for a field until the instance has a value of its own."""
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.empty = FIELDS[name]
+        self.is_mutable = isinstance(self.empty, dict | list)
 
     def __get__(self, doc: Document | None, owner: type) -> Any:
-        if doc is None or doc._columns is None:
+        if doc is None:
             return self
-        value = doc.__dict__[self.name] = doc._columns.column(self.name)[doc._row]
-        return value
+        if doc._columns is not None:
+            doc._columns.load(self.name)
+        if self.is_mutable:
+            return doc.__dict__.setdefault(self.name, self.empty.copy())
+        return doc.__dict__.get(self.name, self.empty)
 
 
 for _name in FIELDS:
-    setattr(Document, _name, _ReceivedField(_name))
+    setattr(Document, _name, _UnsetField(_name))
 
 
 def owner(key: Key, shards: int) -> int:
@@ -180,16 +213,19 @@ def owner(key: Key, shards: int) -> int:
 
 
 def weigh(doc: Document) -> int:
-    """Roughly the bytes that a document takes, found without encoding it."""
+    """Roughly the bytes that a document takes, found without encoding or decoding it."""
+    fields = doc.__dict__
     try:
-        size = 100 + len(doc.text or "")
-        if doc.blob is not None:
-            size += getattr(doc.blob, "nbytes", None) or len(doc.blob)
-        if doc.embedding is not None:
-            size += 4 * len(doc.embedding)
-        if doc.tags:
-            size += sum([len(tag) if type(tag) is str else 16 for tag in doc.tags.values()])
-        return size + sum(map(weigh, doc.chunks)) if doc.chunks else size
+        size = 100 + len(fields.get("text") or "")
+        if (blob := fields.get("blob")) is not None:
+            size += getattr(blob, "nbytes", None) or len(blob)
+        if (embedding := fields.get("embedding")) is not None:
+            size += 4 * len(embedding)
+        if tags := fields.get("tags"):
+            size += sum([len(tag) if type(tag) is str else 16 for tag in tags.values()])
+        if chunks := fields.get("chunks"):
+            size += sum(map(weigh, chunks))
     except (TypeError, AttributeError):
         # A field of the wrong type, which packing will name.
         return 0
+    return size if doc._columns is None else max(size, doc._columns.row_bytes)

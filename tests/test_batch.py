@@ -1,4 +1,6 @@
+import copy
 import datetime
+import pickle
 
 import numpy as np
 import pytest
@@ -98,3 +100,32 @@ def test_a_wrong_field_is_named(field, value, message):
     setattr(doc, field, value)
     with pytest.raises((TypeError, ValueError, AttributeError), match=message):
         Batch.of([doc])
+
+
+@given(batches, st.sampled_from(["text", "tags", "chunk text", "no chunks", "reversed", "read"]))
+def test_a_reply_holds_only_what_changed_and_restores_the_rest(docs, change):
+    base = sent(Batch.of(docs))
+    docs = base.documents()
+    for doc in docs:
+        if change == "text":
+            doc.text += "!"
+        elif change == "tags":
+            doc.tags["new"] = 1
+        elif change == "chunk text":
+            for chunk in doc.chunks:
+                chunk.text += "!"
+        elif change == "no chunks":
+            doc.chunks = []
+        else:
+            doc.to_dict()
+    docs = docs[::-1] if change == "reversed" else docs
+    reply = Batch.of(docs).changes_from(base)
+    if reply and change != "reversed":
+        assert not reply.columns.get("embedding")
+    restored = sent(reply).applied_to(base) if reply and docs else base
+    assert plain(restored.documents()) == plain(docs)
+
+
+def test_a_received_document_can_be_pickled_and_copied():
+    (doc,) = sent(Batch.of([Document(id="a", text="long " * 9000, tags={"n": 1})])).documents()
+    assert plain([pickle.loads(pickle.dumps(doc)), copy.deepcopy(doc)]) == plain([doc, doc])

@@ -40,7 +40,9 @@ def main():
     harness.isolate()
     rounds = [{n: run(python, n) for n, python in pythons.items()} for _ in range(arguments.rounds)]
     medians = {
-        name: {key: statistics.median(each[name][key] for each in rounds) for key in rounds[0][name]}
+        name: {
+            key: statistics.median(each[name][key] for each in rounds) for key in rounds[0][name]
+        }
         for name in pythons
     }
     rows = []

@@ -7,7 +7,7 @@ import numpy as np
 import ray
 from overhead_load import TEXT, VECTOR, read
 
-BLOCK, BLOCKS = 10_000, 30
+BLOCK, BLOCKS = 10_000, 60
 
 
 def make(batch):
@@ -17,9 +17,10 @@ def make(batch):
 
 class Read:
     def __call__(self, batch):
+        started = time.time()
         for text, embedding in zip(batch["text"], batch["embedding"]):
             read(text, embedding)
-        return batch
+        return {"read_at": np.full(len(batch["id"]), started)} | batch
 
 
 # Five slots on any machine: three actors must run beside the tasks that feed them.
@@ -27,8 +28,8 @@ ray.init(num_cpus=5, include_dashboard=False, log_to_driver=False)
 data = ray.data.range(BLOCK * BLOCKS, override_num_blocks=BLOCKS).map_batches(make)
 for _ in range(3):
     data = data.map_batches(Read, batch_size=BLOCK, compute=ray.data.ActorPoolStrategy(size=1))
-arrivals = [(time.perf_counter(), len(b["text"])) for b in data.iter_batches(batch_size=None)]
-times, sizes = zip(*arrivals)
+blocks = [(b["read_at"][0], len(b["text"])) for b in data.iter_batches(batch_size=None)]
+times, sizes = zip(*blocks)
 assert sum(sizes) == BLOCK * BLOCKS
-# The clock starts with the first block, which leaves the actors' start out.
-print(json.dumps({"docs_s": sum(sizes[1:]) / (times[-1] - times[0])}))
+# The clock starts when the first pod reads its first document, which leaves Ray's start out.
+print(json.dumps({"docs_s": sum(sizes) / (time.time() - min(times))}))
