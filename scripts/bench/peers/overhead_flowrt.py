@@ -1,3 +1,4 @@
+from collections import deque
 from pathlib import Path
 
 from overhead_load import TEXT, VECTOR, read, report
@@ -7,10 +8,8 @@ from flowrt import Document, Flow
 
 def send(count, request_size):
     docs = (Document(id=str(number), text=TEXT, embedding=VECTOR) for number in range(count))
-    received = 0
-    for doc in flow.map(docs, request_size):
-        received += 1
-    read(doc.text, doc.embedding)
+    ((received, last),) = deque(enumerate(flow.map(docs, request_size), 1), maxlen=1)
+    read(last.text, last.embedding)
     return received
 
 
