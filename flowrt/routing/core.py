@@ -3,27 +3,39 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+import random
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from flowrt.batch import Batch
 from flowrt.document import Outcome
 from flowrt.errors import FlowrtError, RunError
 from flowrt.routing import events as ev
+from flowrt.routing.crew import ALIVE_INTERVAL, Crew, extend_deadline
 from flowrt.routing.lane import TASK_BYTES, Lane, PodStats, Task, Worker
 from flowrt.routing.plan import Pool
 from flowrt.routing.request import Hop, Parcel, Piece, Request
 from flowrt.routing.traffic import Traffic
 
-# A worker reports progress between calls at most this often, so deadlines allow for it.
-ALIVE_INTERVAL = 0.1
-MAX_FAILED_STARTS = 3
-# Deaths with no success between them that end the run: before a pod's first success, and after.
-MAX_DEATHS_AT_FIRST, MAX_DEATHS = 20, 200
+__all__ = ["ALIVE_INTERVAL", "Core"]
+
 FIRST_BACKOFF, MAX_BACKOFF = 0.25, 30.0
+# A document that is asked to wait longer than this fails instead.
+MAX_RETRY_AFTER = 600.0
+# From this many deaths in a row, a pod gets documents from all over its queue. So it is given
+# up for dying on any input, and never for a run of bad documents.
+SAMPLE_AFTER_DEATHS = 6
 
 
 class Core:
-    def __init__(self, pools: Iterable[Pool], byte_budget: int) -> None:
+    """`last_output` gives the end of what a worker printed, to explain its death."""
+
+    def __init__(
+        self,
+        pools: Iterable[Pool],
+        byte_budget: int,
+        last_output: Callable[[int], str] = lambda worker: "",
+    ) -> None:
         self.pools = {pool.name: pool for pool in pools}
         self.stats = {
             name: PodStats(pool.shards * pool.replicas) for name, pool in self.pools.items()
@@ -34,19 +46,20 @@ class Core:
             for shard in range(pool.shards)
         }
         self.traffic = Traffic(self.lanes, self.stats)
-        self.workers: dict[int, Worker] = {}
+        self._out: list[ev.Instruction] = []
+        self._crew = Crew(self.lanes, self._out)
+        self.workers = self._crew.workers
         self.error: FlowrtError | None = None
         # What one pod's output may hold before that pod pauses.
         self.share = byte_budget // max(2, len(self.pools))
-        self._started: set[str] = set()
-        self._backing_off: list[tuple[float, int, Lane, Parcel]] = []
+        self._last_output = last_output
+        self.backing_off: list[tuple[float, int, Lane, Parcel]] = []
         self._ids = itertools.count(1)
         self._now = 0.0
-        self._out: list[ev.Instruction] = []
         self._handlers: dict[type, Callable[[Any], None]] = {
-            ev.Start: lambda event: self._start(event.pools),
+            ev.Start: self._on_start,
             ev.Submit: self._on_submit,
-            ev.Cancel: lambda event: self._abandon(event.request, RunError("cancelled")),
+            ev.Cancel: self._on_cancel,
             ev.Ready: self._on_ready,
             ev.Alive: self._on_alive,
             ev.Done: self._on_done,
@@ -58,16 +71,18 @@ class Core:
 
     def handle(self, event: ev.Event, now: float) -> list[ev.Instruction]:
         self._now = self.traffic.now = now
-        self._out = []
         self._handlers[type(event)](event)
         if self.traffic.waiting and not self.error:
             self._dispatch()
-        return self._out
+        # Taken only now, so that what an exception leaves behind goes out with the next event.
+        out = self._out.copy()
+        self._out.clear()
+        return out
 
     @property
     def needs_ticks(self) -> bool:
         """False while nothing has a deadline, so that an idle flow uses no CPU."""
-        return bool(self.traffic.requests) or any(
+        return bool(self.traffic.requests or self.backing_off) or any(
             worker.deadline < math.inf for worker in self.workers.values()
         )
 
@@ -79,8 +94,8 @@ class Core:
             request.error = self.error
             self._out.append(ev.Finish(request))
             return
-        if not request.plan.pools <= self._started:
-            self._start(sorted(request.plan.pools))
+        if not request.plan.pools <= self._crew.started:
+            self._crew.start(sorted(request.plan.pools), self._now)
         self.traffic.admit(request)
         self._advance(request)
 
@@ -90,30 +105,33 @@ class Core:
             self._out.append(ev.Finish(request))
 
     def _abandon(self, request: Request, error: FlowrtError) -> None:
-        """Finish a request now. Its parcels are thrown away as they turn up."""
+        """Finish a request now. Parcels that workers hold are thrown away as they return."""
         if request in self.traffic.requests:
             request.error = error
             self.traffic.retire(request)
             self._out.append(ev.Finish(request))
 
+    def _on_cancel(self, event: ev.Cancel) -> None:
+        self._abandon(event.request, RunError("cancelled"))
+        self.traffic.sweep()
+
     def _halt(self, error: FlowrtError) -> None:
         self.error = self.error or error
         for request in list(self.traffic.requests):
             self._abandon(request, self.error)
+        self.traffic.sweep()
 
     # Heads
 
     def _dispatch(self) -> None:
         # Lanes that wait for fuller batches go last, once it is known what else is running.
         for lane in sorted(self.traffic.waiting, key=_batch_wait):
+            sampling = lane.deaths_in_a_row >= SAMPLE_AFTER_DEATHS
             while lane.queue:
-                head = lane.queue[0]
-                if head.request.error:
-                    self.traffic.track(lane.pop(), -1)
-                elif (worker := lane.free_worker(head.suspect)) and not self._holds_back(lane):
-                    self._send(worker, self._fill(lane))
-                else:
+                worker = lane.free_worker(sampling or lane.queue[0].suspect)
+                if not worker or self._holds_back(lane):
                     break
+                self._send(worker, self._sample(lane) if sampling else self._fill(lane))
             if not lane.queue:
                 del self.traffic.waiting[lane]
 
@@ -150,15 +168,27 @@ class Core:
                     lane.push(part)
         return parcels
 
+    def _sample(self, lane: Lane) -> list[Parcel]:
+        """Take one document off a queue, at random."""
+        choice = random.Random(next(self._ids))
+        [parcel] = choice.choices(lane.queue, [len(each.piece.rows) for each in lane.queue])
+        lane.remove(lambda each: each is parcel)
+        if len(others := list(range(len(parcel.piece.rows)))) > 1:
+            row = others.pop(choice.randrange(len(others)))
+            parcel, rest = self.traffic.divide(parcel, [[row], others])
+            lane.push(rest)
+        parcel.suspect = True
+        return [parcel]
+
     def _send(self, worker: Worker, parcels: list[Parcel]) -> None:
         number = next(self._ids)
         task = Task(parcels, sum([len(parcel.piece.rows) for parcel in parcels]), self._now)
         worker.tasks[number] = task
         worker.lane.stats.running += task.rows
         if len(worker.tasks) == 1:
-            self._extend(worker)
+            extend_deadline(worker, self._now)
         batches = [parcel.piece.batch for parcel in parcels]
-        self._out.append(ev.Send(worker.id, number, _call(parcels[0]), batches))
+        self._out.append(ev.Send(worker.id, number, parcels[0].call, batches))
 
     # Tails
 
@@ -170,7 +200,7 @@ class Core:
         task = worker.tasks.pop(number)
         worker.lane.stats.running -= task.rows
         worker.lane.deaths_in_a_row = 0
-        self._extend(worker)
+        extend_deadline(worker, self._now)
         return worker.lane, task
 
     def _on_done(self, event: ev.Done) -> None:
@@ -180,9 +210,11 @@ class Core:
         rows = nbytes = 0
         for parcel, part in zip(task.parcels, event.parts):
             rows += part.done
-            nbytes += part.batch.nbytes if part.batch else 0
+            # A reply may leave out the columns that its call did not change.
+            batch = part.batch and part.batch.applied_to(parcel.piece.batch)
+            nbytes += batch.nbytes if batch else 0
             if not parcel.request.error:
-                self._forward(lane, parcel, part, task.sent_at)
+                self._forward(lane, parcel, part, batch, task.sent_at)
             self.traffic.track(parcel, -1)
         for parcel in task.parcels[len(event.parts) :]:
             self.traffic.requeue(lane, parcel)
@@ -191,9 +223,11 @@ class Core:
         for parcel in task.parcels:
             self._advance(parcel.request)
 
-    def _forward(self, lane: Lane, parcel: Parcel, part: ev.Part, sent_at: float) -> None:
+    def _forward(
+        self, lane: Lane, parcel: Parcel, part: ev.Part, batch: Batch | None, sent_at: float
+    ) -> None:
         request, piece = parcel.request, parcel.piece
-        size, rows, batch = len(piece.rows), piece.rows, part.batch
+        size, rows = len(piece.rows), piece.rows
         if part.done < size:
             self.traffic.put(lane, parcel.split([range(part.done, size)])[0])
         if part.outcomes or part.done < size:
@@ -201,7 +235,7 @@ class Core:
                 if outcome.kind == "transient":
                     alone = parcel.split([[index]])[0]
                     self.traffic.track(alone, 1)
-                    self._retry(lane, alone, outcome)
+                    self._retry(lane, alone, outcome, alone=True)
                 else:
                     self.traffic.end_rows(
                         request, [rows[index]], outcome._replace(pod=lane.pool.name)
@@ -227,7 +261,7 @@ class Core:
         lane, task = claimed
         for parcel in task.parcels:
             if event.outcome.kind == "transient":
-                self._retry(lane, parcel, event.outcome)
+                self._retry(lane, parcel, event.outcome, alone=task.rows == 1)
             elif task.rows == 1:
                 self._fail(lane, parcel, event.outcome)
             else:
@@ -235,17 +269,24 @@ class Core:
         for parcel in task.parcels:
             self._advance(parcel.request)
 
-    def _retry(self, lane: Lane, parcel: Parcel, outcome: Outcome) -> None:
-        if parcel.retries < lane.pool.retries:
-            delay = max(min(FIRST_BACKOFF * 2**parcel.retries, MAX_BACKOFF), outcome.retry_after)
+    def _retry(self, lane: Lane, parcel: Parcel, outcome: Outcome, alone: bool) -> None:
+        if outcome.retry_after > MAX_RETRY_AFTER:
+            reason = f"{outcome.reason} (asked to wait {outcome.retry_after:g} s)"
+            self._fail(lane, parcel, Outcome("failed", reason))
+        elif parcel.retries < lane.pool.retries:
+            delay = min(FIRST_BACKOFF * 2 ** min(parcel.retries, 20), MAX_BACKOFF)
             parcel.retries += 1
             lane.stats.retried += len(parcel.piece.rows)
-            heapq.heappush(self._backing_off, (self._now + delay, next(self._ids), lane, parcel))
-        elif len(parcel.piece.rows) > 1:
-            self._isolate(lane, parcel, pieces=2)
-        else:
+            self._back_off(lane, parcel, max(delay, outcome.retry_after))
+        elif alone:
             reason = f"{outcome.reason} (tried {parcel.retries + 1} times)"
             self._fail(lane, parcel, Outcome("failed", reason))
+        else:
+            for part in self.traffic.suspects(parcel, pieces=2):
+                self._back_off(lane, part, max(0.0, outcome.retry_after))
+
+    def _back_off(self, lane: Lane, parcel: Parcel, delay: float) -> None:
+        heapq.heappush(self.backing_off, (self._now + delay, next(self._ids), lane, parcel))
 
     def _fail(self, lane: Lane, parcel: Parcel, outcome: Outcome) -> None:
         if not parcel.request.error:
@@ -254,48 +295,28 @@ class Core:
         self.traffic.track(parcel, -1)
 
     def _isolate(self, lane: Lane, parcel: Parcel, pieces: int) -> None:
-        size = len(parcel.piece.rows)
-        step = math.ceil(size / pieces)
-        parcel.suspect = True
-        groups = [range(start, min(start + step, size)) for start in range(0, size, step)]
-        for part in self.traffic.divide(parcel, groups):
+        for part in self.traffic.suspects(parcel, pieces):
             self.traffic.requeue(lane, part)
 
     # Workers
 
-    def _start(self, pools: Sequence[str]) -> None:
-        for name in pools:
-            if name not in self._started and not self.error:
-                self._started.add(name)
-                pool = self.pools[name]
-                for shard, replica in itertools.product(range(pool.shards), range(pool.replicas)):
-                    self._spawn(self.lanes[name, shard], replica)
-
-    def _spawn(self, lane: Lane, replica: int) -> Worker:
-        deadline = self._now + (lane.pool.timeout_ready or math.inf)
-        worker = Worker(next(self._ids), lane, replica, deadline)
-        self.workers[worker.id] = worker
-        lane.workers.append(worker)
-        self._out.append(ev.Spawn(worker.id, lane.pool.name, lane.shard, replica))
-        return worker
+    def _on_start(self, event: ev.Start) -> None:
+        if not self.error:
+            self._crew.start(event.pools, self._now)
 
     def _on_ready(self, event: ev.Ready) -> None:
         if (worker := self.workers.get(event.worker)) and not worker.ready:
             worker.ready = True
             worker.lane.stats.ready += 1
-            self._extend(worker)
+            extend_deadline(worker, self._now)
 
     def _on_alive(self, event: ev.Alive) -> None:
         if (worker := self.workers.get(event.worker)) and worker.ready:
-            self._extend(worker, event.wait)
-
-    def _extend(self, worker: Worker, wait: float = 0.0) -> None:
-        timeout = worker.lane.pool.timeout if worker.tasks else None
-        worker.deadline = self._now + wait + ALIVE_INTERVAL + (timeout or math.inf)
+            extend_deadline(worker, self._now, event.wait)
 
     def _on_tick(self, event: ev.Tick) -> None:
-        while self._backing_off and self._backing_off[0][0] <= self._now:
-            _, _, lane, parcel = heapq.heappop(self._backing_off)
+        while self.backing_off and self.backing_off[0][0] <= self._now:
+            _, _, lane, parcel = heapq.heappop(self.backing_off)
             self.traffic.requeue(lane, parcel)
         for worker in [each for each in self.workers.values() if each.deadline <= self._now]:
             pool = worker.lane.pool
@@ -303,30 +324,20 @@ class Core:
                 reason = f"timed out after {pool.timeout:g} s (the pod's `timeout`)"
             else:
                 reason = f"was not ready after {pool.timeout_ready:g} s (the pod's `timeout_ready`)"
-            self._replace(worker, reason, "", timed_out=True)
+            self._replace(worker, reason, timed_out=True)
 
     def _on_lost(self, event: ev.Lost) -> None:
         if worker := self.workers.get(event.worker):
-            self._replace(worker, event.reason, event.log, timed_out=False)
+            self._replace(worker, event.reason, timed_out=False)
 
-    def _replace(self, worker: Worker, reason: str, log: str, timed_out: bool) -> None:
-        lane, stats = worker.lane, worker.lane.stats
-        del self.workers[worker.id]
-        lane.workers.remove(worker)
-        stats.ready -= worker.ready
-        self._out.append(ev.Kill(worker.id))
-        rows = sum(task.rows for task in worker.tasks.values())
-        stats.running -= rows
-        lane.deaths_in_a_row += 1
-        failed_starts = 0 if worker.ready else worker.failed_starts + 1
-        tail = f"\nIts last output:\n{log}" if log else ""
-        if failed_starts >= (1 if timed_out else MAX_FAILED_STARTS):
-            self._halt(RunError(f"{lane.pool.name} cannot start: its worker {reason}{tail}"))
-        elif lane.deaths_in_a_row >= (MAX_DEATHS if stats.done else MAX_DEATHS_AT_FIRST):
-            self._halt(RunError(f"{lane.pool.name} keeps dying: its worker {reason}{tail}"))
-        elif not self.error:
-            stats.restarts += 1
-            self._spawn(lane, worker.replica).failed_starts = failed_starts
+    def _replace(self, worker: Worker, reason: str, timed_out: bool) -> None:
+        lane, rows = worker.lane, worker.rows
+        self._crew.dismiss(worker)
+        if not self.error:
+            log = self._last_output(worker.id)
+            story = f"{reason}\nIts last output:\n{log}" if log else reason
+            if error := self._crew.succeed(worker, story, timed_out, self._now):
+                self._halt(error)
         parcels = [parcel for task in worker.tasks.values() for parcel in task.parcels]
         for parcel in parcels:
             parcel.lone_crashes += rows == 1
@@ -344,14 +355,8 @@ def _batch_wait(lane: Lane) -> float:
     return lane.pool.batch_wait
 
 
-def _call(parcel: Parcel) -> str:
-    return parcel.request.plan.stages[parcel.stage].call
-
-
 def _can_share_task(first: Parcel, other: Parcel) -> bool:
-    return not (first.suspect or other.suspect or other.request.error) and (
-        _call(first) == _call(other)
-    )
+    return not (first.suspect or other.suspect) and first.call == other.call
 
 
 def _hops(lane: Lane, name: str, waited: float, seconds: float) -> tuple[Hop, ...]:

@@ -68,11 +68,10 @@ class Raised:
 
 @dataclass(slots=True)
 class Lost:
-    """A worker exited or broke a limit. `log` is the end of what it printed."""
+    """A worker exited or broke a limit."""
 
     worker: int
     reason: str
-    log: str = ""
 
 
 @dataclass(slots=True)

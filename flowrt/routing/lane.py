@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from flowrt.routing.plan import Pool
@@ -49,6 +50,10 @@ class Worker:
     failed_starts: int = 0
     tasks: dict[int, Task] = field(default_factory=dict)
 
+    @property
+    def rows(self) -> int:
+        return sum(task.rows for task in self.tasks.values())
+
 
 @dataclass(eq=False)
 class Lane:
@@ -70,6 +75,12 @@ class Lane:
         parcel = heapq.heappop(self.queue)
         self._count(-len(parcel.piece.rows))
         return parcel
+
+    def remove(self, unwanted: Callable[[Parcel], object]) -> list[Parcel]:
+        if removed := [parcel for parcel in self.queue if unwanted(parcel)]:
+            self.queue = sorted(parcel for parcel in self.queue if not unwanted(parcel))
+            self._count(-sum(len(parcel.piece.rows) for parcel in removed))
+        return removed
 
     def _count(self, rows: int) -> None:
         self.queued_rows += rows

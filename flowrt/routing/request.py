@@ -88,6 +88,10 @@ class Parcel:
     lone_crashes: int = 0
     retries: int = 0
 
+    @property
+    def call(self) -> str:
+        return self.request.plan.stages[self.stage].call
+
     def split(self, groups: Sequence[Sequence[int]]) -> list[Parcel]:
         return [replace(self, piece=piece) for piece in self.piece.split(groups)]
 

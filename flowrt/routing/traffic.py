@@ -1,5 +1,6 @@
 """Where each request's documents are: queued, held by a worker, or kept for a join."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from flowrt.document import Outcome, owner
@@ -65,8 +66,17 @@ class Traffic:
         self.requeue(lane, parcel)
 
     def requeue(self, lane: Lane, parcel: Parcel) -> None:
-        lane.push(parcel)
-        self.waiting[lane] = None
+        if parcel.request.error:
+            self.track(parcel, -1)
+        else:
+            lane.push(parcel)
+            self.waiting[lane] = None
+
+    def sweep(self) -> None:
+        """Free what abandoned requests have queued, since their credit is being used again."""
+        for lane in self.waiting:
+            for parcel in lane.remove(lambda parcel: parcel.request.error):
+                self.track(parcel, -1)
 
     def track(self, parcel: Parcel, sign: int) -> None:
         """Count a parcel in (1) or out (-1)."""
@@ -80,6 +90,13 @@ class Traffic:
             self.track(part, 1)
         self.track(parcel, -1)
         return parts
+
+    def suspects(self, parcel: Parcel, pieces: int) -> list[Parcel]:
+        """Replace a parcel that was part of a failed call by pieces that each run alone."""
+        size = len(parcel.piece.rows)
+        step = math.ceil(size / pieces)
+        parcel.suspect = True
+        return self.divide(parcel, [range(at, min(at + step, size)) for at in range(0, size, step)])
 
     def end_rows(self, request: Request, rows: Iterable[int], outcome: Outcome) -> None:
         dropped = outcome.kind == "dropped"
@@ -114,7 +131,7 @@ class Traffic:
         try:
             parts = [request.gathered(need) for need in stage.needs]
             batch = merge(request.gathered(stage.base), parts, stage.cut)
-        except (TypeError, ValueError) as error:
+        except Exception as error:
             self.end_rows(request, rows, Outcome("failed", describe(error), stage.name))
             return
         route += (Hop(stage.name),) if request.trace else ()

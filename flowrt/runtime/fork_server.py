@@ -6,6 +6,7 @@ When the socket closes, for whatever reason, it kills every worker and leaves.
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import fcntl
 import gc
@@ -20,6 +21,10 @@ from dataclasses import dataclass
 import msgpack
 
 from flowrt.runtime.worker import Worker
+
+_PR_SET_CHILD_SUBREAPER = 36
+# How long threads that an executor left running may hold up its worker's exit.
+_EXIT_SECONDS = 2
 
 
 @dataclass
@@ -43,6 +48,9 @@ class ForkServer:
         signal.signal(signal.SIGCHLD, lambda number, frame: None)
         # A service manager signals every process at once; stopping is the gateway's decision.
         signal.signal(signal.SIGTERM, lambda number, frame: None)
+        if sys.platform == "linux":
+            # Adopt the orphans of workers, so that even a daemon of theirs ends with the flow.
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
     def serve(self) -> int | None:
         """Returns a worker's number in each forked child, and None once the gateway is gone."""
@@ -119,23 +127,31 @@ class ForkServer:
             self.selector.unregister(child.output)
 
     def _reap(self) -> None:
-        for child in list(self.children.values()):
-            pid, status = os.waitpid(child.pid, os.WNOHANG)
-            if pid:
-                _kill_group(child.pid)
-                self._relay(child)
-                del self.children[child.worker]
-                with contextlib.suppress(KeyError):
-                    self.selector.unregister(child.output)
-                os.close(child.output)
-                os.close(child.lifeline)
-                self._tell("exited", child.worker, os.waitstatus_to_exitcode(status))
+        by_pid = {child.pid: child for child in self.children.values()}
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if child := by_pid.get(ended[0]):
+                    self._bury(child, os.waitstatus_to_exitcode(ended[1]))
+
+    def _bury(self, child: Child, code: int) -> None:
+        _kill_group(child.pid)
+        self._relay(child)
+        del self.children[child.worker]
+        with contextlib.suppress(KeyError):
+            self.selector.unregister(child.output)
+        os.close(child.output)
+        os.close(child.lifeline)
+        self._tell("exited", child.worker, code)
 
     def kill_all(self) -> None:
         for child in self.children.values():
-            _kill_family(child.pid)
-        for child in self.children.values():
-            os.waitpid(child.pid, 0)
+            _kill_group(child.pid)
+        # Until no child is left: each death may hand this process more orphans.
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                if not os.waitpid(-1, os.WNOHANG)[0]:
+                    _kill_descendants(os.getpid())
+                    os.wait()
 
 
 def _kill_group(pid: int) -> None:
@@ -143,15 +159,19 @@ def _kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _kill_family(pid: int) -> None:
-    """Kill a worker, its group, and those of its descendants that have left the group."""
+def _kill_descendants(pid: int) -> None:
     import psutil
 
     with contextlib.suppress(psutil.Error):
-        worker = psutil.Process(pid)
-        for process in [*worker.children(recursive=True), worker]:
+        for process in psutil.Process(pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+
+def _kill_family(pid: int) -> None:
+    """Kill a worker, its group, and those of its descendants that have left the group."""
+    _kill_descendants(pid)
+    os.kill(pid, signal.SIGKILL)
     _kill_group(pid)
 
 
@@ -160,7 +180,11 @@ def main(folder: str, address: str) -> None:
     gc.freeze()
     server = ForkServer()
     if (worker := server.serve()) is not None:
-        Worker(address, worker).run()
+        try:
+            Worker(address, worker).run()
+        finally:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_EXIT_SECONDS)
         return
     server.kill_all()
     shutil.rmtree(folder, ignore_errors=True)

@@ -52,13 +52,15 @@ class Gateway:
         byte_budget: int,
         on_embedding: Callable[[str], None],
     ) -> None:
-        self.core = Core([each.pool for each in deployments.values()], byte_budget)
+        pools = [each.pool for each in deployments.values()]
+        self.core = Core(pools, byte_budget, lambda worker: self._logs[worker].finish())
         self._deployments = deployments
         self._launcher = launcher
         self._on_embedding = on_embedding
         self._embedders: set[str] = set()
         self._end = GatewayEnd(launcher.address)
         self._inbox: deque[ev.Event] = deque()
+        self._orders: deque[ev.Instruction] = deque()
         self._bell, self._bell_pull = socket.socketpair()
         self._bell_pull.setblocking(False)
         self._lock = threading.Lock()
@@ -125,6 +127,7 @@ class Gateway:
             self._stop_workers()
         except Exception as error:
             log.exception("the gateway failed")
+            self._orders = deque(order for order in self._orders if type(order) is ev.Finish)
             self._handle(ev.Halt(RunError(f"the gateway failed: {error!r}")))
         finally:
             with self._lock:
@@ -162,14 +165,21 @@ class Gateway:
             self._on_message(received[0], *received[1])
 
     def _handle(self, event: ev.Event) -> None:
-        for order in self.core.handle(event, monotonic()):
+        # Kept between calls, so that no caller waits in vain if one of them raises.
+        orders = self._orders
+        orders += self.core.handle(event, monotonic())
+        while orders:
+            order = orders.popleft()
             if type(order) is ev.Send:
                 header = (frames.TASK, order.task, order.call)
                 if not self._end.send(order.worker, header, order.batches):
                     # Its exit reaches the core through the launcher, with the reason.
                     self._launcher.kill(order.worker)
             elif type(order) is ev.Finish:
-                order.request.on_finish(order.request)
+                try:
+                    order.request.on_finish(order.request)
+                except Exception:
+                    log.exception("a request's callback failed")
             elif type(order) is ev.Spawn:
                 several = self.core.stats[order.pool].workers > 1
                 name = f"{order.pool}-{order.shard or order.replica}" if several else order.pool
@@ -189,6 +199,7 @@ class Gateway:
     def _on_message(self, number: int, header: list[Any], batches: list[Any]) -> None:
         kind = header[0]
         if not (worker := self.core.workers.get(number)):
+            self._end.send(number, (frames.STOP,))
             return
         pool = worker.lane.pool.name
         if kind == frames.DONE:
@@ -229,10 +240,12 @@ class Gateway:
                 continue
             # A worker's last words may have been sent before it exited.
             self._receive()
-            worker_log = self._logs.pop(news.worker)
+            worker_log = self._logs[news.worker]
+            worker_log.finish()
             if news.worker in self.core.workers and not self.core.error:
                 log.info("%s: the worker %s", worker_log.name, news.reason)
-            self._handle(ev.Lost(news.worker, news.reason, worker_log.finish()))
+            self._handle(ev.Lost(news.worker, news.reason))
+            del self._logs[news.worker]
         if self._launcher.fileno() != polled:
             self._poller.unregister(polled)
             self._poller.register(self._launcher.fileno(), zmq.POLLIN)

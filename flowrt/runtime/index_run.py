@@ -21,6 +21,7 @@ GRACE_SECONDS = 5.0
 # A run stops when this many of its latest documents have failed.
 ERROR_BUDGET, ERROR_WINDOW = 190, 200
 MAX_LISTED_FAILURES = 100
+_SKIPPED = ("unchanged", "known")
 
 
 class FailedDocument(NamedTuple):
@@ -79,6 +80,7 @@ class IndexRun:
         for group, size in in_requests(writes, request_size, lambda: limit, _weigh):
             while not self._window.admits(size):
                 self._take()
+            self._check_budget()
             submission = Submission(group, self._done, self._redo)
             self._window.take(size)
             self._sizes[submission] = size
@@ -86,11 +88,13 @@ class IndexRun:
             self._writer.submit(submission)
             while not self._window.admits() or not self._replies.empty():
                 self._take()
-            if (failed := self._latest.count(True)) >= ERROR_BUDGET:
-                raise RunError(
-                    f"stopped, because {failed} of the last {len(self._latest)} "
-                    f"documents failed. The last error: {self._last_error}"
-                )
+
+    def _check_budget(self) -> None:
+        if (failed := self._latest.count(True)) >= ERROR_BUDGET:
+            raise RunError(
+                f"stopped, because {failed} of the last {len(self._latest)} "
+                f"documents failed. The last error: {self._last_error}"
+            )
 
     def _drain(self, deadline: float | None) -> None:
         while self._sizes:
@@ -110,8 +114,8 @@ class IndexRun:
             if result is None:
                 continue
             counts[write.input, result.status] += 1
-            # A run of bad lines in one file says nothing about the flow.
-            if not write.unreadable:
+            # Bad lines in a file, skipped documents and old failures say nothing about the flow.
+            if not (write.unreadable or result.again or result.status in _SKIPPED):
                 self._latest.append(result.status == "failed")
             if result.status == "failed":
                 self._last_error = f"{result.pod}: {result.error}"

@@ -12,6 +12,8 @@ from typing import NamedTuple, Protocol
 
 import msgpack
 
+from flowrt.store import forks
+
 
 class Output(NamedTuple):
     worker: int
@@ -37,8 +39,13 @@ class Launcher(Protocol):
 
 def private_folder() -> str:
     # A socket's path holds about 100 bytes, which a deep TMPDIR can exceed.
-    parent = tempfile.gettempdir()
-    return tempfile.mkdtemp(prefix="flowrt-", dir=parent if len(parent) < 60 else "/tmp")
+    chosen = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
+    # Naming the parent spares tempfile's trial write, which a full disk refuses.
+    for parent in (chosen, "/tmp"):
+        if len(os.fsencode(parent)) < 60:
+            with contextlib.suppress(OSError):
+                return tempfile.mkdtemp(prefix="flowrt-", dir=parent)
+    return tempfile.mkdtemp(prefix="flowrt-", dir="/dev/shm")
 
 
 _BOOT = "import sys; from flowrt.runtime.fork_server import main; main(*sys.argv[1:])"
@@ -51,10 +58,12 @@ class LocalLauncher:
         self._folder = private_folder()
         self.address = f"ipc://{self._folder}/gateway"
         self._pids: dict[int, int | None] = {}
+        self._has_spawned = False
         self._start_server()
 
     def _start_server(self) -> None:
         self._control, theirs = socket.socketpair()
+        forks.keep_private(self._control.fileno())
         self._news = msgpack.Unpacker()
         with theirs:
             self._server = subprocess.Popen(
@@ -71,6 +80,7 @@ class LocalLauncher:
 
     def spawn(self, worker: int, pool: str, shard: int) -> None:
         self._pids[worker] = None
+        self._has_spawned = True
         self._order("spawn", worker)
 
     def kill(self, worker: int) -> None:
@@ -101,7 +111,7 @@ class LocalLauncher:
         return news
 
     def _restart_server(self) -> list[Output | Exit]:
-        self._control.close()
+        self._hang_up()
         reason = f"was lost when the fork server {_ending(self._server.wait())}"
         lost, self._pids = self._pids, {}
         self._start_server()
@@ -119,10 +129,14 @@ class LocalLauncher:
         except psutil.Error:
             return 0
 
-    def close(self) -> None:
+    def _hang_up(self) -> None:
+        forks.release(self._control.fileno())
         self._control.close()
+
+    def close(self) -> None:
+        self._hang_up()
         try:
-            self._server.wait(5 if self._pids else 0)
+            self._server.wait(5 if self._has_spawned else 0)
         except subprocess.TimeoutExpired:
             self._server.kill()
             self._server.wait()

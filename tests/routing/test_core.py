@@ -1,0 +1,85 @@
+"""The core's timing, which the simulation leaves open."""
+
+import pytest
+
+from flowrt.batch import Batch
+from flowrt.document import Document, Outcome
+from flowrt.routing import events as ev
+from flowrt.routing.core import Core
+from flowrt.routing.plan import Plan, Pool, Stage
+from flowrt.routing.request import Request
+
+PLAN = Plan((Stage("gateway"), Stage("pod", (0,), "pod")), returns=False)
+
+
+def started(**settings):
+    core = Core([Pool("pod", batched=True, timeout=10, **settings)], 1 << 20)
+    [spawn] = core.handle(ev.Start(["pod"]), 0)
+    core.handle(ev.Ready(spawn.worker), 0)
+    return core
+
+
+def submit(core, size=1, now=0):
+    batch = Batch.of([Document(id=number) for number in range(size)])
+    return core.handle(ev.Submit(Request(PLAN, batch, print)), now)
+
+
+def refuse(core, send, now, retry_after=0.0):
+    outcome = Outcome("transient", "busy", retry_after=retry_after)
+    return core.handle(ev.Raised(send.worker, send.task, outcome), now)
+
+
+def done(core, send, now):
+    return core.handle(ev.Done(send.worker, send.task, [ev.Part(1, None, {})]), now)
+
+
+def test_back_off_doubles_and_ends():
+    core, now = started(retries=3), 0
+    [send] = submit(core)
+    for delay in (0.25, 0.5, 1):
+        assert refuse(core, send, now) == []
+        assert core.handle(ev.Tick(), now + delay - 0.01) == []
+        [send] = core.handle(ev.Tick(), now := now + delay)
+    [finish] = refuse(core, send, now)
+    assert finish.request.outcomes[0].reason == "busy (tried 4 times)"
+
+
+def test_the_halves_of_a_refused_batch_also_wait_as_asked():
+    core = started(retries=0)
+    [send] = submit(core, size=4)
+    assert refuse(core, send, 0, retry_after=2) == []
+    assert core.handle(ev.Tick(), 1.9) == []
+    [send] = core.handle(ev.Tick(), 2)
+    assert send.batches[0].size == 2
+
+
+@pytest.mark.parametrize("seconds", [86400, float("inf")])
+def test_an_endless_retry_after_fails_instead_of_hanging(seconds):
+    core = started()
+    [finish] = refuse(core, submit(core)[0], 0, retry_after=seconds)
+    assert "asked to wait" in finish.request.outcomes[0].reason
+
+
+def test_the_timeout_leaves_out_time_in_the_queue():
+    core = started()
+    [first], _ = submit(core), submit(core)
+    done(core, first, 9)
+    assert core.handle(ev.Tick(), 18) == []
+    assert core.handle(ev.Tick(), 20)[0] == ev.Kill(first.worker)
+
+
+def test_one_tasks_reply_does_not_cut_short_anothers_announced_wait():
+    core = started(concurrency=2)
+    [first], [second] = submit(core), submit(core)
+    core.handle(ev.Alive(second.worker, wait=100), 0)
+    done(core, first, 1)
+    assert core.handle(ev.Tick(), 105) == []
+    assert core.handle(ev.Tick(), 111)[0] == ev.Kill(second.worker)
+
+
+def test_an_idle_flow_needs_no_ticks():
+    core = started()
+    [send] = submit(core)
+    assert core.needs_ticks
+    done(core, send, 1)
+    assert not core.needs_ticks
