@@ -9,6 +9,8 @@ from typing import Any
 
 from flowrt.errors import FatalError, WorkspaceError
 
+RESTORE = "Restore the whole workspace from a copy, or index into a new one."
+
 # Under SQLite's oldest limit on bound parameters.
 _GROUP = 900
 
@@ -19,8 +21,8 @@ class Database:
     def __init__(self, path: Path, write: bool = False) -> None:
         self.path = path
         if not path.is_file():
-            raise WorkspaceError(f"{path} is missing. Restore the workspace, or index anew.")
-        with self._named_errors():
+            raise WorkspaceError(f"{path} is missing. {RESTORE}")
+        with _named_errors(self.path):
             self.connection = _connect(path, "rw")
             # FULL syncs the log at each commit; with less, a power cut can undo a commit.
             self.connection.execute("PRAGMA synchronous=FULL" if write else "PRAGMA query_only=1")
@@ -30,7 +32,7 @@ class Database:
     @staticmethod
     def create(path: Path, schema: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.closing(_connect(path, "rwc")) as connection:
+        with _named_errors(path), contextlib.closing(_connect(path, "rwc")) as connection:
             connection.executescript(
                 "PRAGMA page_size=8192; PRAGMA auto_vacuum=INCREMENTAL; PRAGMA journal_mode=WAL;"
                 f"BEGIN; {schema}; COMMIT;"
@@ -41,7 +43,7 @@ class Database:
         try:
             return self.connection.execute(sql, parameters).fetchall()
         except sqlite3.DatabaseError as error:
-            raise self._named(error) from error
+            raise _named(self.path, error) from error
 
     def value(self, sql: str, *parameters: Any) -> Any:
         rows = self.rows(sql, *parameters)
@@ -56,12 +58,12 @@ class Database:
         return found
 
     def stream(self, sql: str, *parameters: Any) -> Iterator[Any]:
-        with self._named_errors():
+        with _named_errors(self.path):
             yield from self.connection.execute(sql, parameters)
 
     @contextlib.contextmanager
     def transaction(self, write: bool = True) -> Iterator[sqlite3.Connection]:
-        with self._named_errors():
+        with _named_errors(self.path):
             self.connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             try:
                 yield self.connection
@@ -71,26 +73,40 @@ class Database:
 
     def shrink(self) -> None:
         """Give free pages back to the file system."""
-        with self._named_errors():
+        with _named_errors(self.path):
             self.connection.executescript("PRAGMA incremental_vacuum")
+
+    @property
+    def stamp(self) -> int:
+        """A number in the file's header that says where the file belongs, or 0."""
+        return int(self.value("PRAGMA application_id"))
+
+    @stamp.setter
+    def stamp(self, number: int) -> None:
+        self.rows(f"PRAGMA application_id={number:d}")
 
     def close(self) -> None:
         self.connection.close()
 
-    @contextlib.contextmanager
-    def _named_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.DatabaseError as error:
-            raise self._named(error) from error
 
-    def _named(self, error: sqlite3.DatabaseError) -> Exception:
-        name = getattr(error, "sqlite_errorname", "")
-        if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or "no such table" in str(error):
-            return WorkspaceError(f"{self.path} is damaged: {error}")
-        if isinstance(error, sqlite3.OperationalError):
-            return FatalError(f"{self.path}: {error}")
-        return ValueError(str(error))
+@contextlib.contextmanager
+def _named_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        raise _named(path, error) from error
+
+
+def _named(path: Path, error: sqlite3.DatabaseError) -> Exception:
+    name = getattr(error, "sqlite_errorname", "")
+    garbled = str(error).startswith(("no such table", "Could not decode"))
+    if garbled or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        return WorkspaceError(f"{path} is damaged: {str(error)[:200]}. {RESTORE}")
+    if name.startswith(("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHM")):
+        return FatalError(f"{path}: {error}. Make room on the disk, and run this command again.")
+    if isinstance(error, sqlite3.OperationalError):
+        return FatalError(f"{path}: {error}")
+    return ValueError(str(error))
 
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from flowrt.errors import WorkspaceError
+from flowrt.store import forks, leases, soundness
 from flowrt.store.database import sync
 from flowrt.store.ledger import Ledger
 from flowrt.store.manifest import MANIFEST_FILE, Identity, Manifest, StoreEntry, spell
@@ -41,10 +42,13 @@ class WriteLock:
                 f"another writer (process {holder}) is using {workspace}. Wait for it to "
                 "finish, or name another workspace with -w."
             ) from None
-        os.pwrite(self._file, b"%-20d" % os.getpid(), 0)
+        forks.keep_private(self._file)
+        # Only for that message, so a full disk may leave it out.
+        with contextlib.suppress(OSError):
+            os.pwrite(self._file, b"%-20d" % os.getpid(), 0)
 
     def close(self) -> None:
-        os.close(self._file)
+        os.close(forks.release(self._file))
 
 
 def prepare_for_writing(workspace: Path, wanted: Manifest, pods: Sequence[Identity]) -> Manifest:
@@ -83,6 +87,7 @@ def _create(workspace: Path, manifest: Manifest) -> None:
         for leftover in workspace.glob(f"{LEDGER_FILE}*"):
             leftover.unlink()
     (workspace / _CREATING).touch()
+    (workspace / leases.FOLDER).mkdir(exist_ok=True)
     Ledger.create(workspace)
     _create_shards(workspace, manifest, replacing=manifest)
     manifest.write(workspace)
@@ -98,6 +103,7 @@ def _create_shards(workspace: Path, manifest: Manifest, replacing: Manifest) -> 
     for name, store in manifest.stores.items():
         for folder in shard_folders(workspace, name, store):
             Shard.create(folder)
+        soundness.stamp(workspace, shard_folders(workspace, name, store))
 
 
 def check_store(workspace: Path, manifest: Manifest, name: str, wanted: StoreEntry) -> None:
@@ -118,6 +124,7 @@ def check_store(workspace: Path, manifest: Manifest, name: str, wanted: StoreEnt
             f"`{name}` in {workspace} is {spell(stored.identity)}, but the flow has "
             f"{spell(wanted.identity)}. Use the stored settings. To change them: {_REMEDY}"
         )
+    soundness.check_shards(workspace, shard_folders(workspace, name, stored))
 
 
 def check_encoder(workspace: Path, manifest: Manifest, encoder: Identity) -> None:
