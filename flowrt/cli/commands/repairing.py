@@ -1,0 +1,111 @@
+"""Commands for what went wrong: failed, retry, verify."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from flowrt.cli.options import SOME_FAILED, command, json_option, variables_option
+from flowrt.cli.output import excerpt, plain, print_json
+
+if TYPE_CHECKING:
+    from flowrt.flow import Flow
+    from flowrt.runtime.writes import Write
+    from flowrt.store.ledger import Ledger
+
+
+@command("failed")
+@json_option
+def failed(as_json: bool, workspace: Path) -> None:
+    """List the documents whose last write failed."""
+    from flowrt.store.ledger import Ledger
+    from flowrt.store.manifest import Manifest
+
+    Manifest.read(workspace)
+    count = 0
+    with contextlib.closing(Ledger(workspace)) as ledger:
+        for each in ledger.failures():
+            count += 1
+            if as_json:
+                names = ("id", "pod", "error", "origin", "collection", "action")
+                fields = {name: getattr(each, name) for name in names}
+                print_json(fields | {"permanent": bool(each.permanent)})
+                continue
+            origin = f"  ({each.origin})" if each.origin not in ("", each.id) else ""
+            click.echo(click.style(plain(each.id), bold=True) + plain(origin))
+            kind = "permanent, in" if each.permanent else "in"
+            click.echo(f"  {kind} {each.pod}: {excerpt(each.error, 2000)}")
+    if not as_json:
+        hint = f"{count:,} failed; `flowrt retry` runs them again"
+        click.echo(hint if count else "no document has failed", err=True)
+
+
+@command("retry")
+@variables_option
+@json_option
+def retry(variables: dict[str, str], as_json: bool, workspace: Path) -> None:
+    """Run the failed documents again, through the flow that last wrote to the workspace."""
+    from flowrt.cli import progress
+    from flowrt.flow import Flow
+    from flowrt.runtime.index_run import Report
+    from flowrt.spec.loader import load_spec
+    from flowrt.store.ledger import Ledger
+    from flowrt.store.manifest import Manifest
+
+    manifest, report = Manifest.read(workspace), Report()
+    spec = load_spec(manifest.flow, variables, manifest.variables)
+    # A writer stores its variables, and these must outlast it.
+    spec = replace(spec, variables=manifest.variables | variables)
+    with (
+        Flow(spec, workspace, lazy=True) as flow,
+        contextlib.closing(Ledger(workspace)) as ledger,
+        progress.reported(report, as_json, progress.Display(spec)),
+    ):
+        flow.write(_failed_writes(flow, ledger), redo=True, report=report)
+    sys.exit(SOME_FAILED if report.failed else 0)
+
+
+def _failed_writes(flow: "Flow", ledger: "Ledger") -> Iterator["Write"]:
+    """Read under the writer's lock, so that no dead letter overwrites a newer write."""
+    from flowrt.runtime.writer import document_of
+    from flowrt.runtime.writes import Write
+    from flowrt.sources.rereading import reread
+
+    unread = []
+    for failure in ledger.failures():
+        if doc := document_of(failure):
+            yield Write(
+                doc,
+                "delete" if failure.action == "delete" else "index",
+                failure.input,
+                failure.origin,
+                stamp=failure.stamp,
+                file=failure.file,
+            )
+        else:
+            unread.append(failure)
+    yield from reread(flow, unread)
+
+
+@command("verify")
+@json_option
+def verify(as_json: bool, workspace: Path) -> None:
+    """Check every shard against the ledger, and rebuild damaged indexes."""
+    from flowrt.errors import WorkspaceError
+    from flowrt.store import verify as store
+    from flowrt.store.database import RESTORE
+
+    verdict = store.verify(workspace)
+    if as_json:
+        print_json({"ok": not verdict.problems, **vars(verdict)})
+    else:
+        for path in verdict.rebuilt:
+            click.echo(f"rebuilt {path}")
+    if verdict.problems:
+        raise WorkspaceError(plain("\n".join([*verdict.problems, RESTORE])))
+    if not as_json:
+        click.echo(f"ok: {verdict.documents:,} documents in {verdict.shards:,} shards")
