@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import (
     AliasChoices,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Discriminator,
     Field,
@@ -40,20 +41,30 @@ def _kind(item: object) -> str | None:
     return TEXT_ITEM if isinstance(item, str) else OBJECT_ITEM if isinstance(item, dict) else None
 
 
+def _whole(number: object) -> object:
+    """JSON has one kind of number, so 10.0 is an integer."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def _as_id(id: object) -> object:
+    return str(_whole(id)) if type(_whole(id)) is int else id
+
+
 TextOr = Annotated[
     Annotated[str, Tag(TEXT_ITEM)] | Annotated[T, Tag(OBJECT_ITEM)],
     Discriminator(
         _kind, custom_error_type="item", custom_error_message="Input should be text or an object"
     ),
 ]
-Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_CHARACTERS)]
+_TextId = Annotated[str, Field(min_length=1, max_length=MAX_ID_CHARACTERS)]
+Id = Annotated[_TextId, BeforeValidator(_as_id, _TextId | int)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
 Sort = Annotated[str, Field(max_length=MAX_NAME, pattern=r"^(?:[^-]|-[\s\S])")]
 FieldName = Annotated[
     str, Field(max_length=MAX_NAME, pattern=rf"^(?:{'|'.join(MATCH_FIELDS)}|tags\.[\s\S]+)$")
 ]
-TopK = Annotated[int, Field(ge=1, le=MAX_TOP_K, description="How many documents per query.")]
-Offset = Annotated[int, Field(ge=0, le=MAX_DEPTH - MAX_TOP_K, description="How many to skip.")]
+TopK = Annotated[int, Field(ge=1, le=MAX_TOP_K), BeforeValidator(_whole)]
+Offset = Annotated[int, Field(ge=0, le=MAX_DEPTH - MAX_TOP_K), BeforeValidator(_whole)]
 Number = Annotated[float, Field(ge=-_FLOAT32, le=_FLOAT32)]
 Embedding = Annotated[list[Number], Field(min_length=1, max_length=MAX_DIMENSIONS, fail_fast=True)]
 # Stands for the grammar in openapi.py, which flowrt.filters checks.
@@ -95,7 +106,7 @@ class SearchBody(Body):
 
 
 class IndexItem(Body):
-    id: Id | int | None = Field(None, description="By default, a hash of the content.")
+    id: Id | None = Field(None, description="By default, a hash of the content.")
     collection: Name | None = None
     text: str = ""
     uri: str = Field("", description="A data URI. Anything else is kept as the tag `uri`.")
@@ -126,7 +137,7 @@ class DeleteBody(Body):
         }
     )
 
-    ids: Annotated[list[Id | int], Field(max_length=MAX_DOCUMENTS, fail_fast=True)] | None = Field(
+    ids: Annotated[list[Id], Field(max_length=MAX_DOCUMENTS, fail_fast=True)] | None = Field(
         None, validation_alias=AliasChoices("ids", "data"), examples=[["a1"]]
     )
     filter: Filter | None = None

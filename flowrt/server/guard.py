@@ -90,7 +90,8 @@ class Guard:
         path = scope["path"]
         if path in _PUBLIC or path.startswith("/static/"):
             return
-        if path == MEDIA_PATH and "signature" in (link := QueryParams(scope["query_string"])):
+        is_media = path == MEDIA_PATH and scope["method"] in ("GET", "HEAD")
+        if is_media and (link := QueryParams(scope["query_string"])).get("signature"):
             key = link.get("collection", DEFAULT_COLLECTION), link.get("id", "")
             scope["auth"] = self._access.signer(key, link["signature"])
             return

@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 
 from flowrt.runtime.writes import Status
+from flowrt.server.wire import SEARCH_PATH
 
 
 class Problem(BaseModel):
@@ -88,6 +89,10 @@ ERRORS: dict[int | str, dict[str, Any]] = {
 def describe(app: FastAPI, needs_token: bool) -> dict[str, Any]:
     document: dict[str, Any] = _with_filters(FastAPI.openapi(app))
     document["components"]["schemas"] |= _filter_grammar()
+    for parameter in document["paths"][SEARCH_PATH]["get"]["parameters"]:
+        if parameter["name"] == "filter":
+            del parameter["schema"]
+            parameter["content"] = {"application/json": {"schema": _ref("Filter")}}
     if needs_token:
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         for path, operations in document["paths"].items():

@@ -63,6 +63,9 @@ def add_routes(router: APIRouter, service: Service) -> None:
 
 def _query(request: Request, given: BaseModel, filter: object) -> Query:
     options = {name: getattr(given, name) for name in _OPTIONS}
+    if "uri" in (fields := options["fields"] or ()):
+        # The type decides whether `uri` is a link to this server.
+        options["fields"] = list({*fields, "mimeType"})
     try:
         return Query.checked(**options, filter=filter, scope=caller(request).filter)
     except UsageError as error:

@@ -111,7 +111,7 @@ def add_routes(router: APIRouter, service: Service) -> None:
         token = caller(request)
         token.require_writing()
         scope: stored.Filter | None = token.filter
-        keys = [(body.collection or DEFAULT_COLLECTION, str(id)) for id in body.ids or ()]
+        keys = [(body.collection or DEFAULT_COLLECTION, id) for id in body.ids or ()]
         if body.filter is not None:
             scope = _narrowed(body.filter, scope)
             keys = await asyncio.to_thread(stored.keys_matching, workspace, scope, body.collection)
