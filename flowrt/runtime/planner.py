@@ -88,8 +88,8 @@ def settings_of(spec: FlowSpec, pod: PodSpec, pool: Pool) -> dict[str, Any]:
         "concurrency": concurrency_of(pod),
         "timeout": pool.timeout,
         "retries": pool.retries,
-        "batch_tokens": cls.default_batch_tokens,
-        "batch_bytes": cls.default_batch_bytes,
+        "batch_tokens": options.batch_tokens or cls.default_batch_tokens,
+        "batch_bytes": int(options.batch_bytes or 0) or cls.default_batch_bytes,
         "cache": list(options.cache),
         "cache_folder": os.path.abspath(
             os.environ.get("FLOWRT_CACHE") or spec.path.parent / CACHE_FOLDER

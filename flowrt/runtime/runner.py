@@ -2,16 +2,18 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from time import monotonic
 
 from flowrt.batch import Batch
 from flowrt.document import Document, weigh
 from flowrt.errors import FatalError, FlowrtError, PermanentError, TransientError, WorkspaceError
-from flowrt.executor import Executor, leaves
+from flowrt.executor import Called, Context, Encoder, Executor, leaves
 from flowrt.merge import keep_best
 from flowrt.routing.events import Part
 from flowrt.routing.lane import TASK_BYTES
+from flowrt.runtime.batching import Job, Limits, cut
 from flowrt.store.indexer import Indexer
 
 STOPS_THE_RUN = (FatalError, WorkspaceError)
@@ -20,103 +22,177 @@ STOPS_THE_RUN = (FatalError, WorkspaceError)
 _SLICE_SECONDS = 1.0
 # A call this quick cannot have made much data, so it is not worth weighing.
 _TRIVIAL_SECONDS = 20e-6
+# Texts are sorted by length across this many calls.
+_SORTED_CALLS = 8
+_WRITES = ("index", "delete")
 
-Call = Callable[[list[Document]], None]
+
+class _Slice:
+    """What one task has used of its time and its bytes."""
+
+    __slots__ = ("produced", "started")
+
+    def __init__(self) -> None:
+        self.started, self.produced = monotonic(), 0
+
+    def is_spent(self, docs: list[Document], now: float) -> bool:
+        self.produced += sum(map(weigh, docs))
+        return self.produced > TASK_BYTES or now - self.started > _SLICE_SECONDS
 
 
 class Runner:
-    def __init__(self, executor: Executor, batch_size: int, alive: Callable[[], None]) -> None:
-        self.executor = executor
-        self.batch_size = batch_size
-        self.alive = alive
+    """Calls a plain executor. Its coroutines never wait, so they need no event loop.
+
+    They are coroutines so that AsyncRunner has only `invoke` and `_run_jobs` to replace.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        batch_size: int,
+        alive: Callable[[], None],
+        context: Context | None = None,
+    ) -> None:
+        self.executor, self.alive = executor, alive
+        self.context = context = context or Context()
         cls = type(executor)
+        self._limits = Limits(batch_size, context.batch_tokens, context.batch_bytes)
+        # How many items are cut into calls together.
+        self._span = batch_size * max(context.concurrency, _SORTED_CALLS * cls.group_by_length)
         self._one_by_one = set[str]()
-        if cls.level == "documents" and not cls.overrides("process_batch"):
+        if not cls.overrides("process_batch"):
             self._one_by_one = {"process"} if cls.overrides("search") else {"process", "search"}
+        self._cache = None
+        if context.cache:
+            from flowrt.runtime.pod_cache import PodCache
+
+            self._cache = PodCache(context)
+        self._direct = self._one_by_one if cls.level == "documents" and not self._cache else set()
         # So that one shard answers as several would. Indexers keep their own order.
         self._sorts = cls.overrides("index") and not isinstance(executor, Indexer)
         self._printed: set[tuple[type, str, int | None]] = set()
-        self._started = 0.0
-        self._produced = 0
 
     def run(self, call: str, batches: Sequence[Batch]) -> list[Part]:
         """Raises whatever a call on several documents raises."""
-        self._started, self._produced = monotonic(), 0
-        groups = [batch.documents() for batch in batches]
-        docs = groups[0] if len(groups) == 1 else list(chain.from_iterable(groups))
-        writes = call in ("index", "delete")
-        if writes:
-            done = self._write(call, docs)
-        elif call in self._one_by_one:
-            done = self._process_each(docs)
-        else:
-            method = getattr(self.executor, "process_batch" if call == "process" else call)
-            done = self._process_batches(method, docs)
+        groups, docs = unpack(batches)
+        if call in self._direct:
+            return self.pack(call, groups, self._process_each(docs))
+        try:
+            self.work(call, docs).send(None)
+        except StopIteration as end:
+            return self.pack(call, groups, end.value)
+        raise AssertionError("a plain executor's task waited")
+
+    def pack(self, call: str, groups: list[list[Document]], done: int) -> list[Part]:
         parts = []
         for group in groups:
             if done > 0:
-                parts.append(self._part(call, group[:done], returns=not writes))
+                parts.append(self._part(call, group[:done], returns=call not in _WRITES))
             done -= len(group)
         return parts
 
-    def _write(self, call: str, docs: list[Document]) -> int:
-        if call == "delete":
-            self.executor.delete([doc.id for doc in docs])
-        else:
-            self._call(self.executor.index, docs)
+    def close(self) -> None:
+        if self._cache:
+            self._cache.close()
+
+    async def invoke(self, method: Callable[..., Called], *arguments: object) -> None:
+        """One executor call, under the pod's `timeout`."""
         self.alive()
-        self.executor.commit()
-        return len(docs)
+        method(*arguments)
+
+    async def _run_jobs(self, job: Job, batches: list[list[Document]]) -> None:
+        for batch in batches:
+            await job(batch)
 
     def _process_each(self, docs: list[Document]) -> int:
-        process, last = self.executor.process, self._started
+        process, used = self.executor.process, _Slice()
+        last = used.started
         for done, doc in enumerate(docs, 1):
             try:
                 process(doc)
-            except STOPS_THE_RUN:
-                raise
             except Exception as error:
-                self.explain(error)
-                doc.fail(error)
+                self._fail(doc, error)
             now = monotonic()
             if now - last > _TRIVIAL_SECONDS:
-                if self._is_spent([doc], now):
+                self.alive()
+                if used.is_spent([doc], now):
                     return done
                 now = monotonic()
             last = now
         return len(docs)
 
-    def _process_batches(self, method: Call, docs: list[Document]) -> int:
-        by_chunks = self.executor.level == "chunks"
+    async def work(self, call: str, docs: list[Document]) -> int:
+        """Handle the first documents, and return how many."""
+        if call in _WRITES:
+            # One job, so that no other write comes between this one and its commit.
+            await self._run_jobs(partial(self._write, call), [docs])
+            return len(docs)
+        by_chunks, used = self.executor.level == "chunks", _Slice()
         start = size = 0
         for done, doc in enumerate(docs, 1):
             size += len(leaves(doc)) if by_chunks else 1
-            if size >= self.batch_size or done == len(docs):
-                self._call(method, docs[start:done])
-                if done < len(docs) and self._is_spent(docs[start:done], monotonic()):
+            if size >= self._span or done == len(docs):
+                await self._process(call, docs[start:done])
+                if done < len(docs) and used.is_spent(docs[start:done], monotonic()):
                     return done
                 start, size = done, 0
         return len(docs)
 
-    def _call(self, method: Call, docs: list[Document]) -> None:
+    async def _write(self, call: str, docs: list[Document]) -> None:
+        if call == "delete":
+            await self.invoke(self.executor.delete_documents, docs)
+        else:
+            for batch in self._cut(self._items(docs)):
+                await self.invoke(self.executor.index, batch)
+            self._settle_chunks(docs)
+        await self.invoke(self.executor.commit)
+
+    async def _process(self, call: str, docs: list[Document]) -> None:
+        items = self._items(docs)
+        if isinstance(self.executor, Encoder) and not _has_own_calls(type(self.executor)):
+            items = self.executor.lacking_vectors(items)
+        job: Job = self._process_one
+        if call not in self._one_by_one:
+            as_documents = call == "search" and not self.executor.overrides("search")
+            name = "process_batch" if call == "process" or as_documents else call
+            job = partial(self.invoke, getattr(self.executor, name))
+        if self._cache and call == "process":
+            items, job = self._cache.wrap(items, job)
+        alone = call in self._one_by_one
+        await self._run_jobs(job, [[item] for item in items] if alone else self._cut(items))
+        self._settle_chunks(docs)
+
+    async def _process_one(self, batch: list[Document]) -> None:
+        try:
+            await self.invoke(self.executor.process, batch[0])
+        except Exception as error:
+            self._fail(batch[0], error)
+
+    def _fail(self, doc: Document, error: Exception) -> None:
+        if isinstance(error, STOPS_THE_RUN):
+            raise error
+        self.explain(error)
+        doc.fail(error)
+
+    def _items(self, docs: list[Document]) -> list[Document]:
         if self.executor.level == "documents":
-            method(docs)
+            return docs
+        return [chunk for doc in docs for chunk in leaves(doc)]
+
+    def _cut(self, items: list[Document]) -> list[list[Document]]:
+        executor = self.executor
+        return cut(items, self._limits, executor.count_tokens, executor.group_by_length)
+
+    def _settle_chunks(self, docs: list[Document]) -> None:
+        """A failed chunk fails its document, and a dropped one leaves it."""
+        if self.executor.level == "documents":
             return
-        chunks = [chunk for doc in docs for chunk in leaves(doc)]
-        for start in range(0, len(chunks), self.batch_size):
-            self.alive()
-            method(chunks[start : start + self.batch_size])
         for doc in docs:
             if ended := [chunk.outcome for chunk in doc.chunks if chunk.outcome]:
                 doc.outcome = next((each for each in ended if each.kind != "dropped"), None)
                 doc.chunks = [chunk for chunk in doc.chunks if not chunk.outcome]
                 if not doc.chunks and not doc.outcome:
                     doc.drop("every chunk was dropped")
-
-    def _is_spent(self, docs: list[Document], now: float) -> bool:
-        self.alive()
-        self._produced += sum(map(weigh, docs))
-        return self._produced > TASK_BYTES or now - self._started > _SLICE_SECONDS
 
     def _part(self, call: str, docs: list[Document], returns: bool) -> Part:
         outcomes = {row: doc.outcome for row, doc in enumerate(docs) if doc.outcome}
@@ -142,6 +218,16 @@ class Runner:
                 trace = trace.tb_next
             if trace:
                 traceback.print_exception(type(error), error, trace)
+
+
+def unpack(batches: Sequence[Batch]) -> tuple[list[list[Document]], list[Document]]:
+    """The documents of each batch, and of all together."""
+    groups = [batch.documents() for batch in batches]
+    return groups, groups[0] if len(groups) == 1 else list(chain.from_iterable(groups))
+
+
+def _has_own_calls(cls: type[Encoder]) -> bool:
+    return cls.process_batch is not Encoder.process_batch or cls.search is not Encoder.search
 
 
 def _name_chunks(doc: Document) -> None:

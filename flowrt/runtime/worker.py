@@ -3,19 +3,17 @@
 import contextlib
 import os
 import sys
-import traceback
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from flowrt.batch import Batch
-from flowrt.document import Outcome
-from flowrt.errors import FlowrtError, describe
 from flowrt.executor import Context, Encoder, Executor
 from flowrt.loading import Recipe
 from flowrt.routing.core import ALIVE_INTERVAL
-from flowrt.runtime.runner import STOPS_THE_RUN, Runner
+from flowrt.runtime.answers import give_up, send_done, send_error
+from flowrt.runtime.runner import Runner
 from flowrt.transport import frames
 from flowrt.transport.sockets import WorkerEnd
 
@@ -45,19 +43,22 @@ class Worker:
                 return
             setup = Setup(**header[1])
             try:
-                executor = self._open(setup)
+                executor, context = self._build(setup)
+                if executor.is_async():
+                    from flowrt.runtime.async_worker import start
+
+                    serve = start(self.end, executor, setup.batch_size, context)
+                else:
+                    runner = Runner(executor, setup.batch_size, self._alive, context)
+                    executor.open(context)
+                    serve = partial(self._serve, runner)
             except Exception as error:
-                self._give_up(error, f"{setup.context['pod']} cannot start: ")
+                give_up(self.end, error, f"{setup.context['pod']} cannot start: ")
                 return
             self.end.send([frames.READY])
-            runner = Runner(executor, setup.batch_size, self._alive)
-            while (message := self.end.receive())[0][0] == frames.TASK:
-                (_, task, call), batches = message
-                self._answer(runner, task, call, batches)
-                del message, batches
-            executor.close()
+            serve()
 
-    def _open(self, setup: Setup) -> Executor:
+    def _build(self, setup: Setup) -> tuple[Executor, Context]:
         paths: dict[str, Any] = {"workspace": Path(setup.context["workspace"])}
         context = Context(**setup.context | paths, alive=self._alive)
         if self.owns_process:
@@ -67,39 +68,28 @@ class Worker:
             executor._fingerprint = context.fingerprint
         if executor.overrides("index") and not context.read_only:
             context.folder.mkdir(parents=True, exist_ok=True)
-        executor.open(context)
-        return executor
+        return executor, context
 
-    def _answer(self, runner: Runner, task: int, call: str, batches: list[Batch]) -> None:
-        started = self._last_heard = monotonic()
-        try:
-            parts = runner.run(call, batches)
-        except STOPS_THE_RUN as error:
-            self._give_up(error)
-        except Exception as error:
-            runner.explain(error)
-            self.end.send([frames.RAISED, task, Outcome.of(error)])
-        else:
-            embedded = any(
-                part.batch and part.batch.has_embeddings() and not batch.has_embeddings()
-                for part, batch in zip(parts, batches)
-            )
-            ends = [[part.done, part.outcomes] for part in parts]
-            header = [frames.DONE, task, monotonic() - started, embedded, ends]
-            self.end.send(header, [part.batch for part in parts])
+    def _serve(self, runner: Runner) -> None:
+        while (message := self.end.receive())[0][0] == frames.TASK:
+            (_, task, call), batches = message
+            started = self._last_heard = monotonic()
+            try:
+                parts = runner.run(call, batches)
+            except Exception as error:
+                send_error(self.end, runner, task, error)
+            else:
+                send_done(self.end, task, monotonic() - started, batches, parts)
+                del parts
+            del message, batches
+        runner.executor.close()
+        runner.close()
 
     def _alive(self, wait: float = 0.0) -> None:
         now = monotonic()
         if wait or now - self._last_heard > ALIVE_INTERVAL:
             self._last_heard = now
             self.end.send([frames.ALIVE, wait])
-
-    def _give_up(self, error: Exception, prefix: str = "") -> None:
-        if isinstance(error, FlowrtError):
-            self.end.send([frames.FATAL, str(error), error.exit_status])
-        else:
-            message = prefix + describe(error) + "\n" + "".join(traceback.format_exception(error))
-            self.end.send([frames.FATAL, message.rstrip(), 1])
 
 
 def _adopt(setup: Setup, threads: int) -> None:
