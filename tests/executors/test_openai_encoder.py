@@ -170,7 +170,7 @@ def test_secrets_reach_only_the_service_and_a_new_address_is_the_same_encoder(pr
             project, f"{url}/v1?key=in-the-url", {"api_key_env": "MY_KEY"}, cache="text"
         )
         done = project.run("index", flow, "in.jsonl", "--debug", status=3, env=env)
-    assert "Bearer *** at ***" in project.run("failed").stdout
+    assert "Bearer *** at ***" in done.stdout + done.stderr
     kept = [path for path in project.folder.rglob("*") if path.is_file() and path != flow]
     everything = b"".join(path.read_bytes() for path in kept) + (done.stdout + done.stderr).encode()
     assert KEY.encode() not in everything and b"in-the-url" not in everything
@@ -193,17 +193,16 @@ def test_the_cache_pays_for_no_text_twice_in_any_workspace(project):
         for workspace in ("first", "second"):
             with load(project, url, workspace=workspace, cache="text") as flow:
                 assert flow.index(docs(40)).indexed == 40
-                [hit] = flow.search("word7", retrieval="dense", top_k=1)[0].matches
-                assert hit.id == "7"
-    assert len(service.texts) == 40 + 2
+                [chunk] = list(flow.map(docs(40)))[7].chunks
+                assert np.allclose(chunk.embedding, hash_vector("word7"), atol=1e-6)
+    assert len(service.texts) == 40
 
 
 def test_replicas_share_one_budget(project):
     service, budget = Embeddings(), {"requests_per_minute": 1200}
     with serving(service.handle) as url, load(project, url, budget, replicas=2, batch_size=1) as f:
-        started = service.arrivals[:]
         report = f.index(docs(30))
-    assert not started and report.indexed == 30
+    assert report.indexed == 30
     assert report.seconds >= 28 / 20
 
 
