@@ -2,68 +2,89 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from flowrt import Context, Document, PermanentError, Query, codec
 from flowrt.document import Vector
 from flowrt.executor import content_digest, leaves
-from flowrt.filters import matches
-from flowrt.merge import best_first
-from flowrt.query import FUSION_DEPTH
-from flowrt.store import dense, keyword
-from flowrt.store.hits import Hit
+from flowrt.merge import keep_best
+from flowrt.query import FUSION_DEPTH, names_stored_document
+from flowrt.store import candidates, dense, keyword
+from flowrt.store.hits import Hits, best
 from flowrt.store.indexer import Indexer
 from flowrt.store.shard import Chunk, Record
-from flowrt.store.terms import Analyzer
-from flowrt.store.view import Slice
+from flowrt.store.terms import Analyzer, Language
+from flowrt.store.view import View, narrowed
+
+# Up to about this many vectors in all shards, every search is exact.
+EXACT_VECTORS = 20_000
+# A search by a stored document uses at most this many of its vectors, evenly spaced.
+MAX_QUERY_VECTORS = 64
+# Squares of longer vectors would overflow a float32.
+_MAX_NORM = 1e15
 
 
 class ChunkIndexer(Indexer):
     """Dense matches go to each chunk of a query, and keyword matches to the query itself.
 
     Args:
-        language: The language whose stemmer and stop words keyword search uses.
+        language: The language whose stemmer and stop words keyword search uses, or `none`.
+        metric: How vectors are compared. A Euclidean distance d scores 1 / (1 + d).
     """
 
     holds = "chunks"
 
-    def __init__(self, language: str = "english") -> None:
-        self.language = language
+    def __init__(self, language: Language = "english", metric: dense.Metric = "cosine") -> None:
+        self.language, self.metric = language, metric
 
     def open(self, context: Context) -> None:
         super().open(context)
         self.analyzer = Analyzer(self.language)
+        # A query is read twice: for its statistics, then for its matches.
+        self._clauses = lru_cache(64)(self.analyzer.clauses)
+        self._stored = candidates.Stored(self.shard)
         self._width = 0
-        if context.read_only:
-            self.views.at(self.timeline.latest())
+        if context.read_only and not self._is_small(view := self.views.at(self.timeline.latest())):
+            dense.warm_up(view)
+
+    def _is_small(self, view: View) -> bool:
+        return sum(part.vectors for part in view) * self.context.shards <= EXACT_VECTORS
 
     def record(self, doc: Document) -> Record:
         chunks = [
             Chunk(
                 chunk.id,
-                codec.dumps({} if chunk is doc else chunk.tags),
+                codec.dumps(_whole(doc) if chunk is doc else chunk.tags),
                 chunk.digest or None,
-                None if chunk.embedding is None else self._unit(chunk.embedding).tobytes(),
+                None if chunk.embedding is None else self._checked(chunk.embedding).tobytes(),
                 chunk.text,
-                self.analyzer.terms(chunk.text).tobytes(),
+                self.analyzer.terms(chunk.text).tobytes() if chunk.text else b"",
             )
             for chunk in leaves(doc)
             if chunk.text or chunk.embedding is not None
         ]
         return Record(doc.version, doc.collection, doc.id, chunks, codec.dumps(doc.tags))
 
-    def _unit(self, vector: Vector, claim: bool = True) -> Vector:
-        norm = float(np.linalg.norm(vector.astype(np.float64)))
-        if not 0 < norm < np.inf:
-            raise PermanentError("its vector is all zeros, or holds NaN or infinity")
+    def _checked(self, vector: Vector, claim: bool = True) -> Vector:
+        """A vector as the index holds it."""
+        wide = vector.astype(np.float64)
+        norm = float(wide @ wide) ** 0.5
+        if not norm < (np.inf if self.metric == "cosine" else _MAX_NORM):
+            raise PermanentError("its `embedding` holds NaN, infinity or a huge number")
+        if not norm and self.metric == "cosine":
+            raise PermanentError("its `embedding` is all zeros, which has no cosine")
         self._width = self._width or self._agreed_width(len(vector) if claim else 0)
         if self._width and len(vector) != self._width:
             raise PermanentError(
-                f"its vector has {len(vector)} dimensions, but the index has {self._width}"
+                f"its `embedding` has {len(vector)} dimensions, but the index has {self._width}"
             )
-        return vector if abs(norm - 1) < 1e-6 else vector / np.float32(norm)
+        if self.metric != "cosine" or abs(norm - 1) < 1e-6:
+            return vector
+        return np.asarray(wide / norm, np.float32)
 
     def _agreed_width(self, width: int) -> int:
         """The first vector in any shard sets the width. A link is made whole or not at all."""
@@ -83,71 +104,97 @@ class ChunkIndexer(Indexer):
                 chunk.embedding, chunk.digest = known[digest], digest
 
     def survey(self, docs: list[Document]) -> None:
-        """Note this shard's term statistics, for `search` to add up."""
+        """Note what other shards need: term statistics, or the document that a query names."""
         for doc in docs:
             view = self.views.at(doc.parameters["commit"])
-            counts = keyword.statistics(view, self.analyzer.query_terms(doc.text))
-            doc.parameters[self._survey_key(self.context.shard)] = counts
+            if names_stored_document(doc):
+                self._look_up(doc, view)
+            else:
+                counts = keyword.statistics(view, self._clauses(doc.text))
+                doc.parameters[f"terms:{self.context.pod}:{self.context.shard}"] = counts
 
-    def _survey_key(self, shard: int) -> str:
-        return f"terms:{self.context.pod}:{shard}"
+    def _look_up(self, doc: Document, view: View) -> None:
+        for part in narrowed(view, Query(scope=doc.parameters.get("scope")).filters):
+            for row in np.flatnonzero(part.under(doc.key)):
+                start, end = part.segment.vector_starts[row : row + 2]
+                rows = np.linspace(start, end - 1, min(end - start, MAX_QUERY_VECTORS), dtype=int)
+                doc.chunks = [Document(embedding=each) for each in part.segment.vectors[rows]]
+                doc.parameters["is_stored"] = True
 
     def search(self, docs: list[Document]) -> None:
+        """Give queries and their chunks whole matches, for any pod to read."""
+        self._answer(docs, FUSION_DEPTH, self._attach)
+
+    def propose(self, docs: list[Document]) -> None:
+        """Note bare candidates, for a Ranker."""
+        self._answer(docs, 0, self._note)
+
+    def propose_deep(self, docs: list[Document]) -> None:
+        self._answer(docs, FUSION_DEPTH, self._note)
+
+    def _answer(
+        self, docs: list[Document], least: int, give: Callable[[Document, list[Any]], None]
+    ) -> None:
+        if self.context.shards == 1:
+            self.survey(docs)
         for doc in docs:
             try:
-                self._search(doc, Query.of(doc))
+                query = Query.of(doc)
+                found = self._find(doc, query, least)
+                give(doc, [candidates.rows_of(each, query.sort) for each in found])
             except PermanentError as error:
                 doc.fail(error)
 
-    def _search(self, doc: Document, query: Query) -> None:
-        view = self.views.at(doc.parameters["commit"])
-        whole = view
-        if query.filter or query.scope or query.collection:
-            passing = [
-                each.version
-                for each in self.shard.scan()
-                if matches(query.filter, each.tags) and matches(query.scope, each.tags)
-                if query.collection in (None, each.collection)
-            ]
-            view = [Slice(s, mask & np.isin(s.versions, passing)) for s, mask in view]
-        if doc.embedding is not None and not doc.chunks:
-            doc.chunks = [Document(embedding=doc.embedding)]
-        fused = query.retrieval == "hybrid" or len(doc.chunks) > 1
-        depth = doc.parameters["depth"] = max(query.end, FUSION_DEPTH if fused else 0)
-        if query.retrieval != "keyword":
-            for chunk in doc.chunks:
-                if chunk.embedding is not None:
-                    hits = dense.nearest(view, self._unit(chunk.embedding, claim=False), depth)
-                    chunk.matches = self._matches(hits, depth, vectors=fused)
-        if query.retrieval != "dense":
-            terms = self.analyzer.query_terms(doc.text)
-            if self.context.shards == 1:
-                totals = keyword.statistics(whole, terms)
-            else:
-                parts = [doc.parameters[self._survey_key(n)] for n in range(self.context.shards)]
-                totals = [sum(column) for column in zip(*parts)]
-            hits = keyword.best_matches(view, terms, totals, depth)
-            doc.matches = self._matches(hits, depth, vectors=fused)
+    def _note(self, doc: Document, lists: list[Any]) -> None:
+        name = f"{candidates.FOUND}{self.context.pod}:{self.context.shard}"
+        doc.parameters[name] = codec.dumps(lists)
 
-    def _matches(self, hits: Sequence[Hit], depth: int, vectors: bool) -> list[Document]:
-        db = self.shard.db
-        sql = "SELECT position, version, collection, id, tags FROM records WHERE position IN ({})"
-        records = {row[0]: row[1:] for row in db.rows_in(sql, [hit.position for hit in hits])}
-        sql = "SELECT rowid, id, text, tags, vector FROM chunks WHERE rowid IN ({})"
-        rowids = [rowid for hit in hits for rowid, _ in hit.passages]
-        chunks = {row[0]: row[1:] for row in db.rows_in(sql, rowids)}
-        matches = []
-        for position, score, passages in hits:
-            version, collection, id, tags = records[position]
-            match = Document(
-                id=id, collection=collection, version=version, score=score, tags=codec.loads(tags)
-            )
-            for rowid, passage_score in passages:
-                chunk_id, text, tags, vector = chunks[rowid]
-                match.chunks.append(
-                    Document(id=chunk_id, text=text, tags=codec.loads(tags), score=passage_score)
-                )
-                if vectors and vector and match.embedding is None:
-                    match.embedding = np.frombuffer(vector, np.float32)
-            matches.append(match)
-        return best_first(matches)[:depth]
+    def _attach(self, doc: Document, lists: list[Any]) -> None:
+        if len(lists) > 1 and not doc.chunks:
+            doc.chunks = [Document(embedding=doc.embedding)]
+        for target, rows in zip((doc, *doc.chunks), lists):
+            found = candidates.from_rows(rows, self._stored)
+            target.matches = self._stored.matches(found)
+            for match, each, vector in zip(target.matches, found, self._stored.vectors(found)):
+                match.embedding, match.parameters["exactness"] = vector, each.exactness
+        keep_best(doc)
+
+    def _find(self, doc: Document, query: Query, least: int) -> list[list[Hits]]:
+        """The hits of the query's words, then those of each of its vectors."""
+        is_stored = doc.parameters.get("is_stored")
+        if names_stored_document(doc):
+            lack = "has no vector" if is_stored else "is not in the index"
+            raise PermanentError(f"the document that `id` names {lack}")
+        whole = self.views.at(doc.parameters["commit"])
+        view = narrowed(whole, query.filters, query.collection, doc.key if is_stored else None)
+        uses_words = query.retrieval != "dense" and bool(doc.text)
+        fuses = query.retrieval == "hybrid" and uses_words
+        ranks_first = fuses or (query.sort and not query.sorts_all(doc))
+        depth = doc.parameters["depth"] = max(query.end, least, FUSION_DEPTH if ranks_first else 0)
+        words = []
+        if query.lists(doc):
+            words = candidates.everything(view)
+        elif uses_words:
+            shards = range(self.context.shards)
+            parts = [doc.parameters[f"terms:{self.context.pod}:{shard}"] for shard in shards]
+            totals = [sum(column) for column in zip(*parts)]
+            words = keyword.matching(view, self._clauses(doc.text), totals)
+        if query.sort and query.sorts_all(doc):
+            if query.min_score is not None:
+                words = [hits.take(hits.scores >= query.min_score) for hits in words]
+            return [candidates.first_in_order(words, query.sort, depth)]
+        found = [best(words, depth)]
+        if query.retrieval != "keyword":
+            exact = self._is_small(whole)
+            for chunk in leaves(doc):
+                if chunk.embedding is not None:
+                    vector = self._checked(chunk.embedding, claim=False)
+                    found.append(dense.nearest(view, vector, self.metric, depth, exact))
+                elif chunk is not doc:
+                    found.append([])
+        return found
+
+
+def _whole(doc: Document) -> dict[str, int]:
+    """The offsets of a document that is its own only chunk."""
+    return {"start": 0, "end": len(doc.text)} if doc.text else {}

@@ -1,6 +1,7 @@
 """Stores whole documents, and fills them into the matches of a query."""
 
 from flowrt import Document, codec
+from flowrt.store.compaction import MAX_SEGMENT_SIZE
 from flowrt.store.indexer import Indexer
 from flowrt.store.shard import Record
 
@@ -9,6 +10,8 @@ class DocumentIndexer(Indexer):
     """Give it `needs: gateway`, so that it keeps each document as it came in."""
 
     holds = "documents"
+    # A search needs no segment of this store, so each row is built only once.
+    seal_size = MAX_SEGMENT_SIZE * 3 // 4
 
     def record(self, doc: Document) -> Record:
         has_media = doc.blob is not None or doc.embedding is not None

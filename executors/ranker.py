@@ -1,14 +1,18 @@
 """Folds a query's dense and keyword matches into one ranked list of documents."""
 
-import numpy as np
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Any
 
-from flowrt import Document, Executor, Query
-from flowrt.document import Key
-from flowrt.merge import best_first
+from flowrt import Context, Document, Executor, FatalError, Query, codec
+from flowrt.document import Vector
+from flowrt.filters import in_order, sort_value
 from flowrt.query import FUSION_DEPTH
-
-# Among the best fused matches, each score is blended with that of its nearest neighbours.
-_BLENDED, _NEIGHBOURS, _NEIGHBOUR_WEIGHT = 50, 5, 0.3
+from flowrt.store.candidates import FOUND, Candidate, Stored, from_rows
+from flowrt.store.segment import join_key
+from flowrt.store.shard import Shard
+from flowrt_executors import fusion
+from flowrt_executors.fusion import Aggregate, Ranking
 
 
 class Ranker(Executor):
@@ -16,68 +20,120 @@ class Ranker(Executor):
 
     Args:
         keyword_weight: The share of the keyword score in a hybrid score.
+        aggregate: How the scores of a document's matching chunks become one. `mean_best` is the
+            mean, over the query's chunks, of each one's best match in the document.
+        keep: Pass on at least this many matches, for a later pod to reorder.
     """
 
     heavy = False
 
-    def __init__(self, keyword_weight: float = 0.5) -> None:
-        self.keyword_weight = keyword_weight
+    def __init__(
+        self, keyword_weight: float = 0.5, aggregate: Aggregate = "max", keep: int = 0
+    ) -> None:
+        if not 0 <= keyword_weight <= 1:
+            raise FatalError("`keyword_weight` must be between 0 and 1")
+        if not 0 <= keep <= FUSION_DEPTH:
+            raise FatalError(f"`keep` must be between 0 and {FUSION_DEPTH}")
+        self.keyword_weight, self.aggregate, self.keep = keyword_weight, aggregate, keep
+        self._shards: dict[str, Stored] = {}
+
+    @classmethod
+    def asks(cls, arguments: Mapping[str, Any]) -> str:
+        """The call that the indexer ahead is to answer. A subclass may want whole matches."""
+        if cls.search is not Ranker.search:
+            return "search"
+        is_plain = arguments.get("aggregate", "max") == "max" and not arguments.get("keep")
+        return "propose" if is_plain else "propose_deep"
+
+    def open(self, context: Context) -> None:
+        self._workspace = context.workspace
+
+    def close(self) -> None:
+        for stored in self._shards.values():
+            stored.shard.close()
 
     def search(self, docs: list[Document]) -> None:
         for doc in docs:
-            query = Query.of(doc)
-            dense, keyword = _best_per_document(doc.chunks), doc.matches
-            both = query.retrieval == "hybrid" and dense and keyword
-            ranked = self._fuse(dense, keyword) if both else dense or keyword
-            doc.matches = ranked[: query.end]
-            for match in doc.matches:
-                match.embedding = None
-            for chunk in doc.chunks:
-                chunk.matches = []
+            ranking = self._rank(doc, Query.of(doc))
+            doc.matches = fusion.read(ranking, lambda source, group: source.matches(group))
+            doc.parameters["depth"] = len(ranking)
 
-    def _fuse(self, dense: list[Document], keyword: list[Document]) -> list[Document]:
-        floor = dense[:FUSION_DEPTH][-1].score
-        fused: dict[Key, Document] = {}
-        for matches, weight in ((dense, 1 - self.keyword_weight), (keyword, self.keyword_weight)):
-            top = matches[:FUSION_DEPTH]
-            # A list that ends early holds every match there is, so what it lacks scores 0.
-            low = top[-1].score if len(top) == FUSION_DEPTH or matches is dense else 0.0
-            span = top[0].score - low
-            for match in top:
-                share = weight * ((match.score - low) / span if span else 1.0)
-                if first := fused.get(match.key):
-                    first.score += share
-                else:
-                    match.score = share
-                    fused[match.key] = match
-        ranked = best_first(list(fused.values()))
-        _blend_with_neighbours(ranked[:_BLENDED])
-        # Deeper matches follow in dense order, with scores below 0.
-        deeper = [match for match in dense[FUSION_DEPTH:] if match.key not in fused]
-        for match in deeper:
-            match.score -= floor + 1e-6
-        return best_first(ranked) + deeper
+    def _rank(self, doc: Document, query: Query) -> Ranking:
+        count = max(query.end, self.keep)
+        words, by_chunk = self._candidates(doc, query)
+        if query.sort and query.sorts_all(doc):
+            return _in_tag_order(words, query.sort)[:count]
+        depth = doc.parameters.get("depth") or max(count, FUSION_DEPTH)
+        lists = [fusion.ranked(found)[:depth] for found in by_chunk if found]
+        dense = fusion.aggregate(lists, self.aggregate, depth) if lists else []
+        ranking = fusion.ranked(words)[:depth]
+        wanted = FUSION_DEPTH if query.sort else count
+        if dense and ranking and query.retrieval == "hybrid":
+            ranking = fusion.fuse(dense, ranking, self.keyword_weight, wanted)
+        else:
+            ranking = (dense or ranking)[:wanted]
+        if not query.sort:
+            return ranking
+        if query.min_score is not None:
+            ranking = [each for each in ranking if -each.cost >= query.min_score]
+        return _in_tag_order(ranking, query.sort)[:count]
+
+    def _candidates(self, doc: Document, query: Query) -> tuple[Ranking, list[Ranking]]:
+        """Takes them off the query: those for its words, and those for each of its chunks."""
+        given = _Given(query.sort)
+        words = given.take(doc)
+        by_chunk = {("", n): given.take(chunk) for n, chunk in enumerate(doc.chunks)}
+        for name in [name for name in doc.parameters if name.startswith(FOUND)]:
+            pod, _, shard = name.removeprefix(FOUND).rpartition(":")
+            if name not in self._shards:
+                self._shards[name] = Stored(Shard(self._workspace / f"{pod}-{shard}"))
+            first, *others = codec.loads(doc.parameters.pop(name))
+            words += from_rows(first, self._shards[name])
+            for number, rows in enumerate(others):
+                by_chunk.setdefault((pod, number), []).extend(from_rows(rows, self._shards[name]))
+        # Two stores can find one document.
+        distinct = {each.key: each for each in reversed(fusion.ranked(words))}
+        return list(distinct.values()), list(by_chunk.values())
 
 
-def _best_per_document(chunks: list[Document]) -> list[Document]:
-    if len(chunks) == 1:
-        return chunks[0].matches
-    best: dict[Key, Document] = {}
-    for match in best_first([match for chunk in chunks for match in chunk.matches]):
-        best.setdefault(match.key, match)
-    return list(best.values())
+def _in_tag_order(candidates: Ranking, sort: str) -> Ranking:
+    by_key = sorted(candidates, key=attrgetter("key"))
+    return in_order(((each.sort_value, each) for each in by_key), sort)
 
 
-def _blend_with_neighbours(matches: list[Document]) -> None:
-    """Relevant documents resemble each other, so a lone high score is less to be trusted."""
-    matches = [match for match in matches if match.embedding is not None]
-    if len(matches) < _BLENDED:
-        return
-    vectors = np.array([match.embedding for match in matches])
-    scores = np.array([match.score for match in matches])
-    similarity = vectors @ vectors.T
-    np.fill_diagonal(similarity, -np.inf)
-    nearest = np.argsort(-similarity, axis=1, kind="stable")[:, :_NEIGHBOURS]
-    blended = (1 - _NEIGHBOUR_WEIGHT) * scores + _NEIGHBOUR_WEIGHT * scores[nearest].mean(1)
-    for match, score in zip(matches, blended.tolist()):
-        match.score = score
+class _Given:
+    """The source of matches that come as whole documents, as from a user's own store."""
+
+    def __init__(self, sort: str | None) -> None:
+        self._sort = sort
+        self._matches: list[Document] = []
+        self._chunks: dict[tuple[bytes, object], Document] = {}
+
+    def take(self, query: Document) -> Ranking:
+        if not query.matches:
+            return []
+        rows = []
+        for match in query.matches:
+            key = join_key(match.key)
+            passages = [((key, each.id or n), each.score) for n, each in enumerate(match.chunks)]
+            self._chunks.update(zip((name for name, _ in passages), match.chunks))
+            value = sort_value(match.tags, self._sort) if self._sort else None
+            exactness = match.parameters.get("exactness", 0.0)
+            rows.append((-match.score, key, len(self._matches), passages, exactness, value))
+            self._matches.append(match)
+        query.matches = []
+        return from_rows(rows, self)
+
+    def matches(self, candidates: Sequence[Candidate]) -> list[Document]:
+        return [
+            self._matches[each.position].copy(
+                score=0.0 - each.cost,
+                embedding=None,
+                parameters={},
+                chunks=[self._chunks[name].copy(score=score) for name, score in each.passages],
+            )
+            for each in candidates
+        ]
+
+    def vectors(self, candidates: Sequence[Candidate]) -> list[Vector | None]:
+        return [self._matches[each.position].embedding for each in candidates]

@@ -3,8 +3,8 @@
 import datetime as dt
 import operator
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from flowrt.errors import UsageError, suggest
 
@@ -14,6 +14,7 @@ MAX_VALUES = 65_536
 MAX_CHARACTERS = 1 << 22
 
 Scalar = bool | int | float | str
+Item = TypeVar("Item")
 
 _ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
     "$gt": operator.gt,
@@ -64,7 +65,7 @@ def flatten(tags: Mapping[Any, Any]) -> dict[str, list[Scalar]]:
     found: dict[str, list[Scalar]] = {}
     pending = [(str(name), value) for name, value in tags.items()]
     for path, value in pending:
-        if isinstance(value, str | int | float):
+        if isinstance(value, (str, int, float)):
             if value == value:
                 found.setdefault(path, []).append(value)
         elif isinstance(value, Mapping):
@@ -96,6 +97,24 @@ def sort_key(value: Scalar) -> tuple[int, Scalar]:
     if isinstance(value, str):
         return (1, span[0]) if (span := period(value)) else (2, value)
     return (3 if isinstance(value, bool) else 0), value
+
+
+def sort_value(tags: Mapping[str, Any], sort: str) -> Scalar | None:
+    """The value that places a document: of several, the one that comes first."""
+    values = flatten(tags).get(sort.removeprefix("-"), [])
+    return (max if sort.startswith("-") else min)(values, key=sort_key, default=None)
+
+
+def in_order(pairs: Iterable[tuple[Scalar | None, Item]], sort: str) -> list[Item]:
+    """Items by their values. Equal ones keep their order, and those with none come last."""
+    valued, rest = [], []
+    for value, item in pairs:
+        if value is None:
+            rest.append(item)
+        else:
+            valued.append((sort_key(value), item))
+    valued.sort(key=operator.itemgetter(0), reverse=sort.startswith("-"))
+    return [item for _, item in valued] + rest
 
 
 def _passes(node: Node, values: dict[str, list[Scalar]]) -> bool:

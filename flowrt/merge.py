@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from flowrt import codec
 from flowrt.batch import Batch
 from flowrt.document import FIELDS, Document, Key
+from flowrt.filters import in_order, sort_value
 from flowrt.query import Query
 
 
@@ -18,8 +20,10 @@ def merge(base: Batch, parts: Sequence[Batch], cut: bool) -> Batch:
     changed = [part for part in parts if not _same_batch(base, part)]
     if len(changed) <= 1 and not cut:
         return changed[0] if changed else base
-    docs = base.documents()
     names = _changed_fields(base, changed)
+    if names == ["parameters"] and not cut:
+        return _with_merged_parameters(base, changed)
+    docs = base.documents()
     for doc, *versions in zip(docs, *(part.documents() for part in changed)):
         before = [match.key for match in doc.matches] if cut else []
         _apply(doc, versions, names)
@@ -29,11 +33,28 @@ def merge(base: Batch, parts: Sequence[Batch], cut: bool) -> Batch:
     return Batch.of(docs)
 
 
+def _with_merged_parameters(base: Batch, parts: Sequence[Batch]) -> Batch:
+    """Shards answer a search this way, so it is done without making any document."""
+    rows = zip(*(each.column("parameters") for each in (base, *parts)))
+    merged = codec.dumps([_merge_dicts(old, versions) for old, *versions in rows])
+    return Batch(base.size, base.columns | {"parameters": merged}, base.children)
+
+
 def keep_best(query: Document) -> None:
     """Sort the matches of a query and of its chunks, and cut them to the depth it needs."""
-    depth = query.parameters.get("depth") or Query.of(query).end
-    for doc in (query, *query.chunks):
-        doc.matches = best_first(doc.matches)[:depth]
+    options = Query.of(query)
+    depth = query.parameters.get("depth") or options.end
+    for chunk in query.chunks:
+        chunk.matches = best_first(chunk.matches)[:depth]
+    if options.sort and options.sorts_all(query):
+        query.matches = in_tag_order(query.matches, options.sort)[:depth]
+    else:
+        query.matches = best_first(query.matches)[:depth]
+
+
+def in_tag_order(matches: list[Document], sort: str) -> list[Document]:
+    by_key = sorted(matches, key=lambda match: match.key)
+    return in_order(((sort_value(match.tags, sort), match) for match in by_key), sort)
 
 
 def best_first(matches: list[Document]) -> list[Document]:
@@ -41,7 +62,9 @@ def best_first(matches: list[Document]) -> list[Document]:
 
 
 def _changed_fields(base: Batch, parts: Sequence[Batch]) -> list[str]:
-    return [name for name in FIELDS if not all(_same_field(base, part, name) for part in parts)]
+    present = set(base.columns).union(*(part.columns for part in parts))
+    names = [name for name in FIELDS if name in present]
+    return [name for name in names if not all(_same_field(base, part, name) for part in parts)]
 
 
 def _same_field(a: Batch, b: Batch, name: str) -> bool:
@@ -133,6 +156,8 @@ def _fields_present(docs: list[Document]) -> list[str]:
 
 
 def _equal(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
         return type(a) is type(b) and np.array_equal(a, b)
     return type(a) is type(b) and (a == b if not isinstance(a, list) else _equal_lists(a, b))

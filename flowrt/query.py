@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from flowrt.document import Document
 from flowrt.errors import UsageError, suggest
-from flowrt.filters import check_filter
+from flowrt.filters import Node, check_filter, parse
 
 Retrieval = Literal["hybrid", "dense", "keyword"]
 
@@ -75,6 +75,27 @@ class Query:
     def end(self) -> int:
         """How many matches a pod must keep for the requested page to be whole."""
         return self.offset + self.top_k
+
+    @property
+    def filters(self) -> list[Node]:
+        return [parse(each) for each in (self.filter, self.scope) if each]
+
+    def lists(self, doc: Document) -> bool:
+        """Whether this search has nothing to match, and so lists what its options select."""
+        selects = self.filter is not None or self.sort or self.collection
+        return bool(selects) and not doc.id and _is_blank(doc)
+
+    def sorts_all(self, doc: Document) -> bool:
+        """Whether `sort` orders all matches. By meaning all documents match, so only the best."""
+        return bool(self.sort) and (self.retrieval == "keyword" or self.lists(doc))
+
+
+def names_stored_document(doc: Document) -> bool:
+    return bool(doc.id) and _is_blank(doc)
+
+
+def _is_blank(doc: Document) -> bool:
+    return not (doc.text.strip() or doc.chunks) and doc.embedding is None and doc.blob is None
 
 
 _OPTIONS = {field.name for field in dataclasses.fields(Query)}

@@ -1,6 +1,7 @@
 """The read path: pin a commit, route the queries, and cut out the page that was asked for."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from flowrt.batch import Batch
 from flowrt.document import Document
@@ -29,7 +30,8 @@ class Search:
         self._gateway, self._points, self._query, self._on_done = gateway, points, query, on_done
         self._ids = [doc.id for doc in docs]
         self._commit = points.pin() if points else 0
-        options = {**vars(query), "commit": self._commit}
+        given = {name: value for name, value in vars(query).items() if value is not None}
+        options = given | {"commit": self._commit}
         try:
             batch = Batch.of([doc.copy(parameters=doc.parameters | options) for doc in docs])
         except (TypeError, ValueError) as error:
@@ -60,6 +62,36 @@ class Search:
             if kind != "dropped":
                 raise DocumentError(self._ids[row], pod, reason, kind == "permanent")
             answers.insert(row, request.batch.documents()[row])
+        query = self._query
         for answer in answers:
-            answer.matches = answer.matches[self._query.offset : self._query.end]
+            matches = answer.matches
+            if query.min_score is not None:
+                matches = [match for match in matches if match.score >= query.min_score]
+            answer.matches = matches[query.offset : query.end]
+            if query.fields is not None:
+                for match in answer.matches:
+                    _keep_fields(match, query.fields)
         return answers
+
+
+def _keep_fields(match: Document, fields: Sequence[str]) -> None:
+    for name, field in (("text", "text"), ("uri", "uri"), ("mimeType", "mime_type")):
+        if name not in fields:
+            setattr(match, field, "")
+    if "chunks" not in fields:
+        match.chunks = []
+    if "tags" not in fields:
+        match.tags = _picked(match.tags, "tags", set(fields))
+
+
+def _picked(value: Any, path: str, wanted: set[str]) -> Any:
+    """The parts of a value that are wanted, nested as they were. Empty if there are none."""
+    if isinstance(value, list):
+        return [part for each in value if (part := _picked(each, path, wanted))]
+    picked = {}
+    for name, inner in value.items() if isinstance(value, dict) else ():
+        if f"{path}.{name}" in wanted:
+            picked[name] = inner
+        elif part := _picked(inner, f"{path}.{name}", wanted):
+            picked[name] = part
+    return picked

@@ -1,7 +1,10 @@
 """Named arrays in one file, mapped into memory so that opening it costs nearly nothing."""
 
+import bisect
 import mmap
-from collections.abc import Mapping
+import os
+import weakref
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,66 @@ from flowrt.store.database import sync
 Arrays = dict[str, NDArray[Any]]
 
 _ALIGNMENT = 64
+
+
+class MappedArrays(Arrays):
+    """Raises OSError or ValueError if the file is missing or damaged."""
+
+    def __init__(self, path: Path, verify: bool = False) -> None:
+        self._file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        data = memoryview(mmap.mmap(self._file, 0, access=mmap.ACCESS_READ))
+        end = len(data) - 8 - int.from_bytes(data[-8:])
+        self._offsets: dict[str, int] = {}
+        try:
+            table, checksum = codec.loads(data[max(end, 0) : -8])
+            for name, (dtype, shape, offset) in table.items():
+                self[name], self._offsets[name] = np.ndarray(shape, dtype, data, offset), offset
+        except (TypeError, AttributeError) as error:
+            raise ValueError(f"its table is unreadable: {error}") from None
+        if verify and xxhash.xxh3_64_intdigest(data[:end]) != checksum:
+            raise ValueError("its checksum is wrong")
+
+    def read(self, name: str, starts: list[int], counts: list[int]) -> NDArray[Any]:
+        """Runs of a matrix's rows. Unlike the mapping, this leaves none of them resident."""
+        matrix, file, offset = self[name], self._file, self._offsets[name]
+        size = matrix.strides[0]
+        runs = [os.pread(file, n * size, offset + at * size) for at, n in zip(starts, counts)]
+        return np.frombuffer(b"".join(runs), matrix.dtype).reshape(-1, matrix.shape[1])
+
+
+class Strings:
+    """Sorted, distinct UTF-8 strings in two arrays. Their byte order is their code point order."""
+
+    def __init__(self, text: NDArray[np.uint8], starts: NDArray[np.int64]) -> None:
+        self._text, self._starts = text.data, starts.data
+
+    @staticmethod
+    def pack(name: str, strings: Sequence[bytes]) -> Arrays:
+        lengths = np.fromiter(map(len, strings), np.int64, len(strings))
+        text = np.frombuffer(b"".join(strings), np.uint8)
+        return {name: text, f"{name}_starts": starts_of(lengths)}
+
+    @classmethod
+    def of(cls, arrays: Arrays, name: str, start: int = 0, end: int | None = None) -> "Strings":
+        starts = arrays[f"{name}_starts"][start : None if end is None else end + 1]
+        # A memory view takes only native formats, and a stored array names its byte order.
+        return cls(arrays[name], starts.view(np.int64))
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        return self._text[self._starts[index] : self._starts[index + 1]].tobytes()
+
+    def span(self, string: bytes) -> tuple[int, int]:
+        """The range that equals a string. If it is absent, an empty one where it would be."""
+        at = bisect.bisect_left(self, string)
+        return at, at + (at < len(self) and self[at] == string)
+
+    def starting_with(self, prefix: bytes) -> tuple[int, int]:
+        # No byte of UTF-8 is this high.
+        return bisect.bisect_left(self, prefix), bisect.bisect_left(self, prefix + b"\xff")
 
 
 def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -33,24 +96,13 @@ def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     sync(path.parent)
 
 
-def load_arrays(path: Path, verify: bool = False) -> Arrays:
-    """Raises OSError or ValueError if the file is missing or damaged."""
-    with path.open("rb") as file:
-        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    end = len(data) - 8 - int.from_bytes(data[-8:])
-    try:
-        table, checksum = codec.loads(data[max(end, 0) : -8])
-        arrays: Arrays = {
-            name: np.ndarray(shape, dtype, data, offset)
-            for name, (dtype, shape, offset) in table.items()
-        }
-    except (TypeError, AttributeError) as error:
-        raise ValueError(f"its table is unreadable: {error}") from None
-    if verify and xxhash.xxh3_64_intdigest(data[:end]) != checksum:
-        raise ValueError("its checksum is wrong")
-    return arrays
-
-
 def starts_of(lengths: Any) -> NDArray[np.int64]:
     """Where each of some consecutive runs starts, and where the last one ends."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def ranges(starts: NDArray[Any], counts: NDArray[Any]) -> NDArray[np.int64]:
+    """The numbers in each of some ranges, one range after another."""
+    ends = counts.cumsum()
+    numbers: NDArray[np.int64] = np.repeat(starts - ends + counts, counts)
+    return numbers + np.arange(len(numbers))

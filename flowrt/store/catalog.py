@@ -10,11 +10,13 @@ import numpy as np
 
 from flowrt.document import Document, Key, owner
 from flowrt.errors import UsageError, WorkspaceError
-from flowrt.filters import check_filter, matches
+from flowrt.filters import parse
 from flowrt.store.ledger import Failure, Ledger
 from flowrt.store.manifest import FORMAT, Manifest, spell
+from flowrt.store.segment import split_key
 from flowrt.store.shard import Shard
 from flowrt.store.timeline import ReadPoints, Timeline
+from flowrt.store.view import Views, narrowed
 from flowrt.store.workspace import shard_folders
 
 
@@ -83,16 +85,13 @@ class Catalog(contextlib.ExitStack):
         self, filter: Mapping[str, Any] | None, collection: str | None = None
     ) -> list[Key]:
         """The keys of the live documents that a search with this filter can find."""
-        if filter is not None:
-            check_filter(filter)
-        live = self.timeline.live_at(self.commit)
-        return [
-            doc.key
-            for shard in self.shards_holding("chunks") or self.shards_holding("documents")
-            for doc in shard.scan()
-            if doc.version < len(live) and live[doc.version]
-            if collection in (None, doc.collection) and matches(filter, doc.tags)
-        ]
+        conditions = [] if filter is None else [parse(filter)]
+        keys: list[Key] = []
+        for shard in self.shards_holding("chunks") or self.shards_holding("documents"):
+            view = Views(shard, self.timeline).at(self.commit)
+            for each in narrowed(view, conditions, collection):
+                keys += map(split_key, each.segment.keys_of(np.flatnonzero(each.mask)))
+        return keys
 
     def key_of(self, id: str, collection: str | None) -> Key:
         found = self.ledger.collections_of(id)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from flowrt.store.arrays import load_arrays, save_arrays
+from flowrt.store.arrays import MappedArrays, save_arrays
 from flowrt.store.segment import Segment
 from flowrt.store.shard import Shard
 from flowrt.store.timeline import Timeline
@@ -13,7 +13,10 @@ from flowrt.store.timeline import Timeline
 # Readers index rows in memory until this many have gathered and the writer saves a segment.
 SEAL_SIZE = 8192
 # This bounds the time and memory that building one segment takes.
-MAX_SEGMENT_SIZE = 131_072
+MAX_SEGMENT_SIZE = 65_536
+# Segments are merged if that makes the largest this many times as large. A busy writer waits
+# for more of them, so that it builds a row only twice.
+BUSY_GROWTH, IDLE_GROWTH = 5.0, 1.5
 # A segment is rebuilt once this share of its records has been purged.
 STALE_SHARE = 0.2
 
@@ -33,38 +36,50 @@ def saved_segments(shard: Shard) -> list[Saved]:
 def load_segment(shard: Shard, saved: Saved, verify: bool = False) -> Segment | None:
     """None if its file is missing or damaged."""
     try:
-        return Segment(saved.first, saved.last, load_arrays(shard.folder / saved.name, verify))
+        return Segment(saved.first, saved.last, MappedArrays(shard.folder / saved.name, verify))
     except (OSError, ValueError, KeyError):
         return None
 
 
-def segments_to_absorb(sizes: Sequence[int], new_size: int) -> int:
-    """How many of the last segments to rebuild with new rows. Sizes then fall geometrically."""
-    count = 0
-    for size in reversed(sizes):
-        if size > 2 * new_size or size + new_size > MAX_SEGMENT_SIZE:
-            break
-        count, new_size = count + 1, new_size + size
-    return count
-
-
-def size_after(shard: Shard, position: int) -> int:
-    sql = "SELECT total(max(chunks, 1)) FROM records WHERE position > ?"
-    return int(shard.db.value(sql, position))
+def run_to_merge(sizes: Sequence[int], growth: float) -> slice | None:
+    """The first of the runs of neighbours that are worth merging, made as long as it can be."""
+    for start in range(len(sizes)):
+        total = largest = 0
+        found = None
+        for end, size in enumerate(sizes[start:], start + 1):
+            total, largest = total + size, max(largest, size)
+            if total > MAX_SEGMENT_SIZE:
+                break
+            if end - start > 1 and total >= growth * largest:
+                found = slice(start, end)
+        if found:
+            return found
+    return None
 
 
 class Compactor:
     def __init__(self, shard: Shard, timeline: Timeline, alive: Callable[[], None]) -> None:
         self._shard, self._timeline, self._alive = shard, timeline, alive
+        # The last position that has been weighed, and the size of the unsaved rows up to it.
+        self._weighed = self._unsaved = 0
 
-    def seal(self, at_least: int) -> None:
-        """Save the rows that no segment covers, if there are enough."""
-        saved = saved_segments(self._shard)
+    def seal(self, at_least: int, growth: float = IDLE_GROWTH) -> None:
+        """Save the rows that no segment covers, if there are enough, and merge segments."""
+        shard = self._shard
+        saved = saved_segments(shard)
         covered = saved[-1].last if saved else 0
-        if (size := size_after(self._shard, covered)) >= at_least:
-            count = segments_to_absorb([each.size for each in saved], size)
-            first = saved[-count].first if count else covered + 1
-            self._save(first, self._shard.last_position())
+        self._unsaved += shard.size_after(max(covered, self._weighed))
+        self._weighed = shard.last_position()
+        if self._unsaved >= at_least:
+            saved.append(Saved("", covered + 1, self._weighed, 0, self._unsaved))
+        while run := run_to_merge([each.size for each in saved], growth):
+            size = sum(each.size for each in saved[run])
+            saved[run] = [Saved("", saved[run][0].first, saved[run][-1].last, 0, size)]
+        for each in saved:
+            if not each.name:
+                self._save(each.first, each.last)
+        if self._unsaved >= at_least:
+            self._unsaved = 0
 
     def purge(self) -> None:
         versions, positions = self._shard.versions()

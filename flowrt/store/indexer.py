@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from flowrt.document import Document
 from flowrt.errors import FatalError
 from flowrt.executor import Context, Executor
-from flowrt.store.compaction import SEAL_SIZE, Compactor
+from flowrt.store.compaction import BUSY_GROWTH, SEAL_SIZE, Compactor
 from flowrt.store.shard import Record, Shard
 from flowrt.store.timeline import Timeline
 from flowrt.store.view import Views
@@ -22,6 +22,7 @@ class Indexer(Executor):
     """Adds versions and never changes one. The ledger alone decides which are visible."""
 
     holds: ClassVar[Literal["chunks", "documents"]]
+    seal_size: ClassVar[int] = SEAL_SIZE
     heavy = False
     default_batch_size = 5000
     default_timeout = 600.0
@@ -66,7 +67,10 @@ class Indexer(Executor):
                 self.compactor.repair()
                 pause = max(_PURGE_INTERVAL, (monotonic() - started) / _PURGE_SHARE)
                 self._next_purge = monotonic() + pause
-            self.compactor.seal(at_least=1 if finishing else SEAL_SIZE)
+            if finishing:
+                self.compactor.seal(at_least=1)
+            else:
+                self.compactor.seal(self.seal_size, BUSY_GROWTH)
         except OSError as error:
             raise FatalError(f"{self.shard.folder}: {error.strerror}") from error
 

@@ -1,72 +1,99 @@
 """BM25 over whole documents, with statistics that count live documents in all shards."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from flowrt.store.hits import MAX_PASSAGES, Hit, best_with_ties
-from flowrt.store.postings import Terms
-from flowrt.store.segment import Segment
+from flowrt.store.arrays import ranges
+from flowrt.store.hits import Hits, Passages, Scores, best_passages
 from flowrt.store.shard import CHUNK_BITS
-from flowrt.store.view import Slice
+from flowrt.store.terms import Clause
+from flowrt.store.timeline import Numbers
+from flowrt.store.view import Slice, View
 
 K1, B = 1.2, 0.75
+# In how many documents a code, or a query's only word, may stand and still count as rare.
+_RARE = {"": 0, "word": 10, "code": 100, "quoted": math.inf}
 
 
-def statistics(view: Sequence[Slice], terms: Terms) -> list[int]:
-    """Documents, tokens, then each term's documents. Those of several shards add up."""
-    counts = [0] * (2 + len(terms))
-    for segment, mask in view:
-        postings = segment.postings
-        counts[0] += int(np.count_nonzero(mask))
-        counts[1] += int(postings.lengths.sum(where=mask, dtype=np.float64))
-        for index, slot in enumerate(postings.find(terms), 2):
-            counts[index] += int(np.count_nonzero(mask[postings.postings(slot)[0]]))
+def statistics(view: View, clauses: Sequence[Clause]) -> list[int]:
+    """Documents, tokens, then each clause's documents. Those of several shards add up."""
+    counts = [0] * (2 + len(clauses))
+    phrases = [clause.terms for clause in clauses]
+    for part in view:
+        counts[0] += part.documents
+        counts[1] += part.tokens
+        for index, (documents, _, _) in enumerate(part.segment.postings.find(phrases), 2):
+            live = len(documents) if part.is_whole else np.count_nonzero(part.mask[documents])
+            counts[index] += int(live)
     return counts
 
 
-def best_matches(
-    view: Sequence[Slice], terms: Terms, totals: Sequence[int], depth: int
-) -> list[Hit]:
+def matching(view: View, clauses: Sequence[Clause], totals: Sequence[int]) -> list[Hits]:
+    """Every document that has all quoted clauses, and any clause at all."""
     documents, tokens, *frequencies = totals
-    if not tokens:
+    if not any(frequencies):
         return []
-    weights = np.log1p((documents - np.array(frequencies) + 0.5) / (np.array(frequencies) + 0.5))
-    hits: list[Hit] = []
-    for segment, mask in view:
-        postings = segment.postings
-        slots = postings.find(terms)
-        scores = np.zeros(len(mask))
-        for slot, weight in zip(slots, weights):
-            rows, counts = postings.postings(slot)
-            norm = K1 * (1 - B + B * documents / tokens * postings.lengths[rows])
-            scores[rows] += weight * (K1 + 1) * counts / (counts + norm)
-        found = np.flatnonzero((scores > 0) & mask)
-        best = found[best_with_ties(scores[found], depth)]
-        passages = _passages(segment, best, slots, weights)
-        hits += map(Hit, segment.positions[best].tolist(), scores[best].tolist(), passages)
-    return [hits[n] for n in best_with_ties(np.array([hit.score for hit in hits]), depth)]
+    weights = [math.log1p((documents - n + 0.5) / (n + 0.5)) if n else 0.0 for n in frequencies]
+    shares = _literal_shares(clauses, frequencies, weights)
+    return [_Match(part, clauses, weights, shares).hits(tokens / documents) for part in view]
 
 
-def _passages(
-    segment: Segment, documents: NDArray[np.intp], slots: list[int], weights: NDArray[np.float64]
-) -> list[list[tuple[int, float]]]:
-    """For each document, the chunks that hold most of the query's weight."""
-    firsts = segment.chunk_starts[documents]
-    counts = segment.chunk_starts[documents + 1] - firsts
-    owners = np.repeat(np.arange(len(documents)), counts)
-    ordinals = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-    chunks = firsts[owners] + ordinals
-    bounds = segment.token_starts[np.stack([chunks, chunks + 1])].astype(np.uint32)
-    scores = np.zeros(len(chunks))
-    for slot, weight in zip(slots, weights):
-        start, end = segment.postings.positions(slot).searchsorted(bounds)
-        scores += weight * (K1 + 1) * (end - start) / (end - start + K1)
-    rowids = (segment.positions[documents][owners] << CHUNK_BITS) + ordinals
-    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores)]
-    passages: list[list[tuple[int, float]]] = [[] for _ in documents]
-    for owner, rowid, score in zip(*(each[order].tolist() for each in (owners, rowids, scores))):
-        if len(passages[owner]) < MAX_PASSAGES:
-            passages[owner].append((rowid, score))
-    return passages
+def _literal_shares(
+    clauses: Sequence[Clause], frequencies: Sequence[int], weights: Sequence[float]
+) -> dict[int, float]:
+    """How much of the query each rare, literal clause stands for. Half its weight is all."""
+    shares = {}
+    for index, (clause, frequency) in enumerate(zip(clauses, frequencies)):
+        if 0 < frequency <= _RARE[clause.literal]:
+            own = set(clause.terms)
+            held = sum(w for each, w in zip(clauses, weights) if own.issuperset(each.terms))
+            shares[index] = 1.0 if clause.literal == "quoted" else 2 * held / sum(weights)
+    return shares
+
+
+class _Match:
+    def __init__(
+        self, part: Slice, clauses: Sequence[Clause], weights: list[float], shares: dict[int, float]
+    ) -> None:
+        self.part, self.segment, self.weights, self.shares = part, part.segment, weights, shares
+        self.found = part.segment.postings.find([clause.terms for clause in clauses])
+        self.required = [n for n, clause in enumerate(clauses) if clause.literal == "quoted"]
+
+    def hits(self, mean_length: float) -> Hits:
+        rows = np.concatenate([each.documents for each in self.found], dtype=np.intp)
+        counts = np.concatenate([each.counts for each in self.found])
+        weights = np.repeat(self.weights, [len(each.counts) for each in self.found])
+        lengths = self.segment.postings.lengths.take(rows)
+        norms = lengths * np.float32(K1 * B / mean_length) + np.float32(K1 * (1 - B))
+        size = len(self.part.mask)
+        scores = np.bincount(rows, weights * (counts / (counts + norms)), size)
+        allowed = (scores > 0) & self.part.mask
+        for index in self.required:
+            allowed &= np.bincount(self.found[index].documents, minlength=size) > 0
+        documents = np.flatnonzero(allowed)
+        exactness = self.exactness if self.shares else None
+        return Hits(self.segment, documents, scores[documents] * (K1 + 1), self.passages, exactness)
+
+    def exactness(self, documents: Numbers) -> Scores:
+        held = np.zeros(len(documents))
+        for index, share in self.shares.items():
+            held += share * np.isin(documents, self.found[index].documents)
+        return np.minimum(held, 1.0)
+
+    def passages(self, documents: Numbers) -> Passages:
+        """The chunks that hold most of the query's weight."""
+        segment = self.segment
+        firsts = segment.chunk_starts[documents]
+        counts = segment.chunk_starts[documents + 1] - firsts
+        chunks = ranges(firsts, counts)
+        bounds = segment.token_starts[np.array([chunks, chunks + 1])].astype(np.uint32)
+        scores = np.zeros(len(chunks))
+        for each, weight in zip(self.found, self.weights):
+            if len(each.positions):
+                start, end = each.positions.searchsorted(bounds)
+                times = end - start
+                scores += weight * (K1 + 1) * times / (times + K1)
+        rowids = ranges(segment.positions[documents] << CHUNK_BITS, counts)
+        return best_passages(counts, rowids, scores, 0.0)

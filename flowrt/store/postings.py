@@ -1,5 +1,8 @@
 """The keyword index of a segment: for each term, its documents, counts and positions."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,10 +12,21 @@ from flowrt.store.timeline import Numbers
 Terms = NDArray[np.uint64]
 
 
+class Occurrences(NamedTuple):
+    """The documents that have a word or phrase, how often, and where among all tokens it starts."""
+
+    documents: NDArray[np.int32]
+    counts: NDArray[np.float32]
+    positions: NDArray[np.uint32]
+
+
+_NOWHERE = Occurrences(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, np.uint32))
+
+
 class Postings:
     def __init__(self, arrays: Arrays) -> None:
         self.terms = arrays["terms"]
-        self.lengths = arrays["document_lengths"]
+        self.lengths, self._ends = arrays["document_lengths"], arrays["document_ends"]
         self._documents, self._counts = arrays["posting_documents"], arrays["posting_counts"]
         self._posting_starts = arrays["posting_starts"]
         self._positions, self._position_starts = arrays["positions"], arrays["position_starts"]
@@ -31,6 +45,7 @@ class Postings:
         return {
             "terms": ordered[new_term],
             "document_lengths": lengths.astype(np.float32),
+            "document_ends": lengths.cumsum().astype(np.uint32),
             "posting_documents": documents[postings],
             "posting_counts": np.diff(postings, append=len(tokens)).astype(np.float32),
             "posting_starts": np.append(np.flatnonzero(new_term[postings]), len(postings)),
@@ -38,22 +53,34 @@ class Postings:
             "position_starts": np.append(np.flatnonzero(new_term), len(tokens)),
         }
 
-    def find(self, terms: Terms) -> list[int]:
-        """Each term's slot, or -1."""
+    def find(self, phrases: Sequence[tuple[int, ...]]) -> list[Occurrences]:
         if not len(self.terms):
-            return [-1] * len(terms)
+            return [_NOWHERE] * len(phrases)
+        terms = np.array(list({term for phrase in phrases for term in phrase}), np.uint64)
         slots = self.terms.searchsorted(terms)
-        found: list[int] = np.where(
-            self.terms.take(slots, mode="clip") == terms, slots, -1
-        ).tolist()
-        return found
+        present = self.terms.take(slots, mode="clip") == terms
+        words = dict(zip(terms[present].tolist(), map(self._word, slots[present].tolist())))
+        return [self._phrase([words.get(term, _NOWHERE) for term in each]) for each in phrases]
 
-    def postings(self, slot: int) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """The documents that have a term, in order, and how often each has it."""
-        start, end = self._posting_starts[slot : slot + 2] if slot >= 0 else (0, 0)
-        return self._documents[start:end], self._counts[start:end]
+    def _word(self, slot: int) -> Occurrences:
+        postings = slice(*self._posting_starts[slot : slot + 2].tolist())
+        positions = slice(*self._position_starts[slot : slot + 2].tolist())
+        return Occurrences(
+            self._documents[postings], self._counts[postings], self._positions[positions]
+        )
 
-    def positions(self, slot: int) -> NDArray[np.uint32]:
-        """Where a term stands among all tokens of the segment, in order."""
-        start, end = self._position_starts[slot : slot + 2] if slot >= 0 else (0, 0)
-        return self._positions[start:end]
+    def _phrase(self, words: list[Occurrences]) -> Occurrences:
+        if len(words) == 1:
+            return words[0]
+        rarest, *others = sorted(range(len(words)), key=lambda n: len(words[n].positions))
+        positions = words[rarest].positions
+        starts = positions[positions >= rarest] - np.uint32(rarest)
+        for offset in others:
+            if not len(starts):
+                return _NOWHERE
+            positions, wanted = words[offset].positions, starts + np.uint32(offset)
+            starts = starts[positions.take(positions.searchsorted(wanted), mode="clip") == wanted]
+        owners = self._ends.searchsorted(starts, "right")
+        within = starts + len(words) <= self._ends[owners]
+        documents, counts = np.unique(owners[within], return_counts=True)
+        return Occurrences(documents.astype(np.int32), counts.astype(np.float32), starts[within])

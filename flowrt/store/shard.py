@@ -17,6 +17,9 @@ SHARD_FILE = "shard.db"
 # A chunk's row id is its record's position, shifted by this, plus its number in the record.
 CHUNK_BITS = 24
 
+# A record's size, a measure of the work to index it: its chunks, and more if it has many tags.
+RECORD_SIZE = "max(chunks, 1) + length(tags) / 256"
+
 _SCHEMA = """
 -- A position is never used twice, so a reader catches up by reading those past its last.
 CREATE TABLE records (
@@ -94,6 +97,10 @@ class Shard:
 
     def last_position(self) -> int:
         return int(self.db.value("SELECT seq FROM sqlite_sequence WHERE name = 'records'") or 0)
+
+    def size_after(self, position: int) -> int:
+        sql = f"SELECT total({RECORD_SIZE}) FROM records WHERE position > ?"
+        return int(self.db.value(sql, position))
 
     def versions(self) -> tuple[Numbers, Numbers]:
         """Every stored version, and its position."""

@@ -1,39 +1,125 @@
-"""Text as the hashed terms that the keyword index holds."""
+"""Text as the hashed terms that the keyword index holds, and a query as clauses of them."""
 
+import contextlib
+import re
 import unicodedata
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from typing import Literal, NamedTuple
 
 import numpy as np
 import xxhash
 
 from flowrt.store.postings import Terms
 
+Language = Literal[
+    "none", "arabic", "danish", "dutch", "english", "finnish", "french", "german", "greek",
+    "hungarian", "italian", "norwegian", "portuguese", "romanian", "russian", "spanish",
+    "swedish", "tamil", "turkish",
+]  # fmt: skip
+
+Exactly = Literal["", "quoted", "code", "word"]
+
+MAX_CLAUSES = 1024
+
+# Scripts whose words are not set apart: Thai, Lao, Tibetan, Burmese, Khmer, Chinese, Japanese,
+# and Korean with its attached particles. Each character is a term, and a word is a phrase.
+_HAN = "\u3005-\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_UNSPACED = f"\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\uac00-\ud7af{_HAN}"
+_TOKEN = (
+    rf"[[{_UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|\p{{Emoji_Presentation}}"
+    rf"|[[\p{{L}}\p{{N}}]--[{_UNSPACED}]][[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]*"
+)
+_is_unspaced = re.compile(f"[{_UNSPACED}]").match
+_is_han = re.compile(f"[{_HAN}]").match
+_WORD = re.compile(f"[{_UNSPACED}]+|[^\\s{_UNSPACED}]+")
+# Marks that writers often leave out: Latin and Greek accents, the dots of Cyrillic io, and
+# Hebrew and Arabic vowels. Also invisible joiners, soft hyphens and variation selectors.
+_OPTIONAL = re.compile(
+    "(?<=[a-z\u0370-\u03ff])[\u0300-\u036f]+|(?<=[\u0400-\u04ff])[\u0301\u0308]"
+    "|[\u0591-\u05bd\u05bf\u05c1\u05c2\u0640\u064b-\u0652\u0670\u00ad\u200c\u200d\ufe00-\ufe0f]"
+)
+# A quotation mark right after a letter or digit, as in 5", opens nothing.
+_QUOTED = re.compile(r'(?<![0-9A-Za-z])["“„«]([^"“”„«»]+)["”“»]')
+_is_code = re.compile(r"(?=.{4})((?=.*\d).*[^\W\d]|.*\w_\w|(\D*\d){5})").match
+_MAX_CODE = 100
+# A run of unspaced characters longer than this is taken for several words.
+_MAX_WORD = 4
+
+
+class Clause(NamedTuple):
+    """Terms that must stand side by side.
+
+    A `literal` one is meant word for word: it is "quoted", a "code" or the query's only "word".
+    """
+
+    terms: tuple[int, ...]
+    literal: Exactly = ""
+
 
 class Analyzer:
     """Case and accents are folded, and words are stemmed. Queries also lose their stop words."""
 
-    def __init__(self, language: str) -> None:
+    def __init__(self, language: Language) -> None:
         from tantivy import Filter, TextAnalyzer, TextAnalyzerBuilder, Tokenizer
 
-        def build(*first: Filter) -> TextAnalyzer:
-            builder = TextAnalyzerBuilder(Tokenizer.simple())
-            for step in (*first, Filter.ascii_fold(), Filter.stemmer(language)):
+        def build(tokenizer: Tokenizer, *steps: Filter) -> TextAnalyzer:
+            builder = TextAnalyzerBuilder(tokenizer)
+            for step in steps:
                 builder = builder.filter(step)
             return builder.build()
 
-        self._all_words = build()
-        self._content_words = build(Filter.stopword(language))
+        stem = [] if language == "none" else [Filter.stemmer(language)]
+        self._ascii = build(Tokenizer.simple(), *stem)
+        self._unicode = build(Tokenizer.regex(_TOKEN), Filter.ascii_fold(), *stem)
+        self._content = build(Tokenizer.raw())
+        # Some languages have no list of stop words.
+        with contextlib.suppress(ValueError):
+            self._content = build(Tokenizer.simple(), Filter.stopword(language))
 
     def terms(self, text: str) -> Terms:
-        return _hashed(self._all_words.analyze(_folded(text)))
+        words = self._words(text)
+        hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, words))
+        return np.fromiter(hashes, "<u8", len(words))
 
-    def query_terms(self, text: str) -> Terms:
-        words = self._content_words.analyze(_folded(text))
-        return np.unique(_hashed(words) if words else self.terms(text))
+    def _words(self, text: str) -> list[str]:
+        if text.isascii():
+            return self._ascii.analyze(text.lower())
+        bare = _OPTIONAL.sub("", unicodedata.normalize("NFKD", text).casefold())
+        return self._unicode.analyze(unicodedata.normalize("NFC", bare))
 
+    def clauses(self, text: str) -> list[Clause]:
+        """Any text is a valid query. Only paired quotation marks have a meaning."""
+        found: dict[tuple[str, ...], Clause] = {}
+        for words, literal in self._phrases(text):
+            if words and words not in found:
+                terms = tuple(xxhash.xxh3_64_intdigest(word.encode()) for word in words)
+                found[words] = Clause(terms, literal)
+                if len(found) == MAX_CLAUSES:
+                    break
+        return list(found.values())
 
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+    def _phrases(self, text: str) -> Iterator[tuple[tuple[str, ...], Exactly]]:
+        for quoted in _QUOTED.findall(text):
+            yield tuple(self._words(quoted)), "quoted"
+        words = _WORD.findall(unicodedata.normalize("NFKC", text))
+        for word in words:
+            if len(word) <= _MAX_CODE and _is_code(word):
+                yield tuple(self._words(word)), "code"
+        if len(words) == 1:
+            yield tuple(self._words(text)), "word"
+        content = [self._words(self._without_stop_words(word)) for word in words]
+        for terms in content if any(content) else map(self._words, words):
+            for unspaced, group in groupby(terms, lambda term: bool(_is_unspaced(term))):
+                run = list(group)
+                if unspaced and len(run) > 1:
+                    yield from ((pair, "") for pair in pairwise(run))
+                    run = list(filter(_is_han, run)) if len(run) > _MAX_WORD else []
+                yield from (((each,), "") for each in run)
 
-
-def _hashed(words: list[str]) -> Terms:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, words)), "<u8", len(words))
+    def _without_stop_words(self, word: str) -> str:
+        kept = self._content.analyze(word.lower())
+        if word.isascii():
+            return " ".join(kept)
+        # This tokenizer would cut the word at its combining marks, and drop an emoji.
+        return word if kept or not any(map(str.isalnum, word)) else ""

@@ -1,26 +1,78 @@
 """A shard as it stands at one published commit."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
 
-from flowrt.store.compaction import (
-    Saved,
-    load_segment,
-    saved_segments,
-    segments_to_absorb,
-    size_after,
-)
-from flowrt.store.segment import Segment
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrt.document import Key
+from flowrt.filters import Node
+from flowrt.store.compaction import IDLE_GROWTH, Saved, load_segment, run_to_merge, saved_segments
+from flowrt.store.segment import Segment, join_key
 from flowrt.store.shard import Shard
 from flowrt.store.timeline import Mask, Timeline
 
 _CACHED_VIEWS = 2
+# Queries wait while rows are indexed in memory, so no more than this many are indexed again.
+_MAX_REBUILT = 4096
 
 
-class Slice(NamedTuple):
+class Slice:
     """A segment, and which of its documents count."""
 
-    segment: Segment
-    mask: Mask
+    def __init__(self, segment: Segment, mask: Mask) -> None:
+        self.segment, self.mask = segment, mask
+        self.documents = int(np.count_nonzero(mask))
+        self.is_whole = self.documents == len(mask)
+
+    @cached_property
+    def tokens(self) -> int:
+        return int(self.segment.postings.lengths.sum(where=self.mask, dtype=np.float64))
+
+    @cached_property
+    def vector_mask(self) -> Mask:
+        segment = self.segment
+        return self.mask if segment.has_one_vector_each else self.mask[segment.vector_documents]
+
+    @cached_property
+    def vectors(self) -> int:
+        return int(np.count_nonzero(self.vector_mask))
+
+    @cached_property
+    def bitmap(self) -> NDArray[np.uint8] | None:
+        return None if self.is_whole else np.packbits(self.vector_mask, bitorder="little")
+
+    def under(self, key: Key) -> Mask:
+        """The version of a key that counts, if it is here."""
+        return self.among_keys(*self.segment.keys.span(join_key(key)))
+
+    def among_keys(self, start: int, end: int) -> Mask:
+        ranks = self.segment.key_ranks
+        mask: Mask = self.mask & (ranks >= start) & (ranks < end)
+        return mask
+
+
+View = Sequence[Slice]
+
+
+def narrowed(
+    view: View, filters: Sequence[Node], collection: str | None = None, but: Key | None = None
+) -> View:
+    """The documents of a collection that pass every filter, but for one key."""
+    if not filters and collection is None and but is None:
+        return view
+    slices = []
+    for each in view:
+        segment, mask = each.segment, each.mask
+        if collection is not None:
+            mask = each.among_keys(*segment.keys.starting_with(join_key((collection, ""))))
+        if but is not None:
+            mask = mask & ~each.under(but)
+        for node in filters:
+            mask = mask & segment.columns.passing(node)
+        slices.append(Slice(segment, mask))
+    return [each for each in slices if each.documents]
 
 
 class Views:
@@ -30,16 +82,16 @@ class Views:
         self._shard, self._timeline = shard, timeline
         self._saved: dict[Saved, Segment] = {}
         self._recent: list[Segment] = []
-        self._views: dict[int, list[Slice]] = {}
+        self._views: dict[int, View] = {}
 
-    def at(self, commit: int) -> list[Slice]:
+    def at(self, commit: int) -> View:
         if commit not in self._views:
             # A version is in the shard before it is published, so this covers the commit.
             segments = self._catch_up()
             if len(self._views) >= _CACHED_VIEWS:
                 del self._views[next(iter(self._views))]
             slices = (Slice(s, self._timeline.is_live(s.versions, commit)) for s in segments)
-            self._views[commit] = [each for each in slices if each.mask.any()]
+            self._views[commit] = [each for each in slices if each.documents]
         return self._views[commit]
 
     def _catch_up(self) -> list[Segment]:
@@ -54,8 +106,11 @@ class Views:
         recent = self._recent if self._recent and self._recent[0].first == covered + 1 else []
         covered = recent[-1].last if recent else covered
         if (last := shard.last_position()) > covered:
-            count = segments_to_absorb([each.size for each in recent], size_after(shard, covered))
-            first = recent[-count].first if count else covered + 1
-            recent = [*recent[: len(recent) - count], Segment.build(shard, first, last)]
+            sizes = [*(each.size for each in recent), shard.size_after(covered)]
+            start = sum(sum(sizes[at:]) > _MAX_REBUILT for at in range(len(recent)))
+            run = run_to_merge(sizes[start:], IDLE_GROWTH)
+            kept = recent[: start + run.start] if run else recent
+            first = recent[len(kept)].first if run else covered + 1
+            recent = [*kept, Segment.build(shard, first, last)]
         self._recent = recent
         return [*self._saved.values(), *recent]

@@ -1,0 +1,139 @@
+"""The arithmetic of ranking: from lists of candidates, each best first, to one."""
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from statistics import fmean
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from flowrt.query import FUSION_DEPTH
+from flowrt.store.candidates import Candidate, Source
+from flowrt.store.hits import MAX_PASSAGES
+
+Aggregate = Literal["max", "min", "mean", "sum", "mean_best"]
+Ranking = list[Candidate]
+Read = TypeVar("Read")
+
+_OVER_PASSAGES: dict[str, Callable[[list[float]], float]] = {"min": min, "mean": fmean, "sum": sum}
+# Among the best fused matches, each score is blended with that of its nearest neighbours.
+_BLENDED, _NEIGHBOURS, _NEIGHBOUR_WEIGHT = 50, 5, 0.3
+
+
+def ranked(candidates: Iterable[Candidate]) -> Ranking:
+    return sorted(candidates, key=itemgetter(0, 1))
+
+
+def read(
+    candidates: Sequence[Candidate], how: Callable[[Source, list[Candidate]], list[Read]]
+) -> list[Read]:
+    """Ask each source once, for all its candidates."""
+    groups: dict[Source, list[Candidate]] = {}
+    for each in candidates:
+        groups.setdefault(each.source, []).append(each)
+    answers = {source: iter(how(source, group)) for source, group in groups.items()}
+    return [next(answers[each.source]) for each in candidates]
+
+
+def aggregate(lists: list[Ranking], how: Aggregate, depth: int) -> Ranking:
+    """One score for each document, from its matches with each chunk of the query."""
+    if how == "max":
+        if len(lists) == 1:
+            return lists[0]
+        groups = _by_key(each for found in lists for each in found).values()
+        return ranked(_folded(group, min(each.cost for each in group)) for group in groups)[:depth]
+    tops = [found[:FUSION_DEPTH] for found in lists]
+    # A chunk whose list lacks a document counts as the last of that list, which is a near bound.
+    unlisted = sum(top[-1].cost for top in tops)
+    gains: dict[bytes, float] = {}
+    for top in tops:
+        for each in top:
+            gains[each.key] = gains.get(each.key, 0.0) + each.cost - top[-1].cost
+    head = []
+    for key, group in _by_key(each for top in tops for each in top).items():
+        if how == "mean_best":
+            cost = (unlisted + gains[key]) / len(tops)
+        else:
+            scores = [score for each in group for _, score in each.passages or [(0, -each.cost)]]
+            cost = -_OVER_PASSAGES[how](scores)
+        head.append(_folded(group, cost))
+    return _followed_by(ranked(head), aggregate(lists, "max", depth))
+
+
+def _by_key(candidates: Iterable[Candidate]) -> dict[bytes, list[Candidate]]:
+    groups: dict[bytes, list[Candidate]] = {}
+    for each in candidates:
+        groups.setdefault(each.key, []).append(each)
+    return groups
+
+
+def _folded(group: list[Candidate], cost: float) -> Candidate:
+    """One document's candidates as one, with the best passages of them all."""
+    best: dict[object, float] = {}
+    pairs = [pair for each in group if each.source is group[0].source for pair in each.passages]
+    for passage, score in sorted(pairs, key=itemgetter(1), reverse=True):
+        best.setdefault(passage, score)
+    return group[0]._replace(cost=cost, passages=list(best.items())[:MAX_PASSAGES])
+
+
+def _followed_by(head: Ranking, others: Ranking) -> Ranking:
+    """Deeper matches keep their order and their gaps, and score under all of the head."""
+    known = {each.key for each in head}
+    tail = [each for each in others if each.key not in known]
+    shift = head[-1].cost - tail[0].cost + 1e-6 if tail else 0.0
+    return head + [each._replace(cost=each.cost + shift) for each in tail]
+
+
+def fuse(dense: Ranking, words: Ranking, keyword_weight: float, count: int) -> Ranking:
+    """The first `count` by both scores, each scaled to 0..1. A literal match goes ahead."""
+    tops = [dense[:FUSION_DEPTH], words[:FUSION_DEPTH]]
+    by_meaning, by_words = ({each.key: each for each in top} for top in tops)
+    found = by_words | by_meaning
+    costs = dict.fromkeys(found, 0.0)
+    for top, weight in zip(tops, (1 - keyword_weight, keyword_weight)):
+        # A keyword list that ends early holds every match there is, so what it lacks scores 0.
+        worst = top[-1].cost if len(top) == FUSION_DEPTH or top is tops[0] else 0.0
+        span = worst - top[0].cost
+        for each in top:
+            costs[each.key] -= weight * ((worst - each.cost) / span if span else 1.0)
+    leaders = sorted(zip(costs.values(), costs))[:_BLENDED]
+    _blend_with_neighbours([found[key] for _, key in leaders], costs)
+    if most := max(each.exactness for each in tops[1]):
+        for key, cost in costs.items():
+            costs[key] = (cost - (by_words[key].exactness if key in by_words else 0)) / (1 + most)
+    head = []
+    for cost, key in sorted(zip(costs.values(), costs))[:count]:
+        sides = (by_meaning.get(key), 1 - keyword_weight), (by_words.get(key), keyword_weight)
+        head.append(_fused(found[key], sides, cost))
+    return head if len(head) == count else _followed_by(head, dense)[:count]
+
+
+def _fused(
+    candidate: Candidate, sides: Iterable[tuple[Candidate | None, float]], cost: float
+) -> Candidate:
+    """Passages are scored by their ranks. On a tie, the one with the query's words goes first."""
+    scores: dict[object, float] = {}
+    for side, weight in reversed(list(sides)):
+        if side and side.source is candidate.source:
+            for rank, (passage, _) in enumerate(side.passages, 1):
+                scores[passage] = scores.get(passage, 0.0) + weight / rank
+    passages = sorted(scores.items(), key=itemgetter(1), reverse=True)[:MAX_PASSAGES]
+    return candidate._replace(cost=cost, passages=passages)
+
+
+def _blend_with_neighbours(leaders: Ranking, costs: dict[bytes, float]) -> None:
+    """Relevant documents resemble each other, so a lone high score is less to be trusted."""
+    if len(leaders) < _BLENDED:
+        return
+    stored = read(leaders, lambda source, group: source.vectors(group))
+    found = [each for each in stored if each is not None]
+    if len(found) < len(stored) or len(set(map(len, found))) > 1:
+        return
+    vectors = np.array(found)
+    vectors /= np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None] + np.float32(1e-30)
+    own = np.array([costs[each.key] for each in leaders])
+    similarity = vectors @ vectors.T
+    np.fill_diagonal(similarity, -np.inf)
+    nearest = np.argsort(-similarity, axis=1, kind="stable")[:, :_NEIGHBOURS]
+    blended = (1 - _NEIGHBOUR_WEIGHT) * own + _NEIGHBOUR_WEIGHT * own[nearest].mean(1)
+    costs.update(zip((each.key for each in leaders), blended.tolist()))

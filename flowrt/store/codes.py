@@ -1,0 +1,135 @@
+"""Vectors at two bits a dimension, for a quick first pass whose error is known.
+
+Nothing is trained. Vectors are centred and given a fixed, pseudo-random rotation, after which
+every dimension is near Gaussian, so one quantiser serves any data. Scores are estimated as dot
+products, with one more dimension that carries each vector's length for Euclidean distance.
+"""
+
+import hashlib
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrt.document import Vector
+from flowrt.store.arrays import Arrays
+from flowrt.store.timeline import Numbers
+
+# The Lloyd-Max quantiser of a unit Gaussian.
+_THRESHOLD = 0.9816
+_LEVELS = np.array([-1.5104, -0.4528, 0.4528, 1.5104], np.float32)
+# The root mean square of its error.
+_ERROR = 0.36
+# An estimate is trusted to within this many standard errors.
+_CONFIDENCE = 2.75
+_BLOCK = 1024
+
+
+@cache
+def _rotation(width: int) -> tuple[Vector, Vector, Vector]:
+    """Signs, and two small cosine transforms whose Kronecker product spans `width` or more."""
+    root = math.isqrt(width)
+    sides = range(root // 4 * 2 + 2, 2 * root + 3, 2)
+    columns = min(sides, key=lambda side: -width % side)
+    rows = -(-width // columns)
+    # Stored codes depend on these signs, so they come from no library's generator.
+    bits = np.frombuffer(hashlib.shake_128(b"flowrt").digest(2 * rows * columns), np.uint8) & 1
+    signs = (1 - 2 * bits.astype(np.float32)).reshape(2, rows, columns)
+    return signs, _cosine_transform(rows), _cosine_transform(columns)
+
+
+def _cosine_transform(size: int) -> Vector:
+    steps = np.arange(size) + 0.5
+    matrix: Vector = (np.cos(np.outer(steps, steps) * np.pi / size) * (2 / size) ** 0.5).astype("f")
+    return matrix
+
+
+def _rotated(vectors: Vector, extra: Vector | float) -> Vector:
+    count, width = vectors.shape
+    signs, left, right = _rotation(width + 1)
+    flat = np.zeros((count, signs[0].size), np.float32)
+    flat[:, :width], flat[:, width] = vectors, extra
+    grid = flat.reshape(count, *signs.shape[1:])
+    for flips in signs:
+        grid = left @ ((grid * flips).reshape(-1, len(right)) @ right).reshape(grid.shape)
+    return grid.reshape(count, -1)
+
+
+def _gain(spread: float) -> float:
+    """The factor by which the quantiser shrinks a Gaussian with this standard deviation."""
+    inner, outer = map(float, _LEVELS[2:])
+    beyond = math.exp(-((_THRESHOLD / spread) ** 2) / 2)
+    return math.sqrt(2 / math.pi) * (inner + (outer - inner) * beyond) / spread
+
+
+class Codes:
+    """`raw` is the stored matrix of codes, which is repacked here for faiss's fast scan."""
+
+    def __init__(self, arrays: Arrays, raw: NDArray[np.uint8]) -> None:
+        import faiss
+
+        self._mean = arrays["code_mean"]
+        self._scale, self._middle, self._weight, gain = arrays["code_scales"].tolist()
+        pairs = _rotation(len(self._mean) + 1)[0][0].size // 2
+        plain = faiss.IndexPQ(2 * pairs, pairs, 4, faiss.METRIC_INNER_PRODUCT)
+        centroids = np.stack([np.tile(_LEVELS, 4), np.repeat(_LEVELS, 4)], 1) / gain
+        faiss.copy_array_to_vector(np.tile(centroids.ravel(), pairs), plain.pq.centroids)
+        plain.is_trained = True
+        plain.add_sa_codes(raw)
+        self._index: Any = faiss.IndexPQFastScan(plain)
+        # It points into `plain`, and only a debugging mode of the scan reads it.
+        self._index.orig_codes = None
+        self._faiss: Any = faiss
+
+    @staticmethod
+    def build(vectors: Vector) -> Arrays:
+        mean = vectors.mean(0, dtype=np.float64).astype(np.float32)
+        blocks = [slice(start, start + _BLOCK) for start in range(0, len(vectors), _BLOCK)]
+        centred = (vectors[block] - mean for block in blocks)
+        halves = np.concatenate([np.einsum("ij,ij->i", each, each) for each in centred]) / 2
+        middle = float(halves.mean(dtype=np.float64))
+        weight = math.sqrt(halves.std(dtype=np.float64)) or 1e-15
+        extra = (middle - halves) / weight
+        # The longest vector sets the scale: a clipped one would be underestimated, and missed.
+        size = _rotation(len(mean) + 1)[0][0].size
+        squares = 2 * halves + extra**2
+        scale = math.sqrt(squares.max() / size) or 1e-15
+        codes = np.empty((len(vectors), (size + 3) // 4), np.uint8)
+        levels = np.zeros((_BLOCK, 4 * codes.shape[1]), np.uint8)
+        for block in blocks:
+            rotated = _rotated(vectors[block] - mean, extra[block])
+            rows = levels[: len(rotated)]
+            rows[:, :size] = rotated > 0
+            for edge in (-_THRESHOLD, _THRESHOLD):
+                rows[:, :size] += rotated > edge * scale
+            # Gathers the low two bits of four bytes in the top byte.
+            codes[block] = rows.view("<u4") * np.uint32(0x01041040) >> 24
+        spread = math.sqrt(squares.mean(dtype=np.float64) / size) / scale
+        scales = np.array([scale, middle, weight, _gain(max(spread, 0.8))])
+        return {"codes": codes, "code_mean": mean, "code_scales": scales}
+
+    def scan(
+        self, query: Vector, by_distance: bool, count: int, bitmap: NDArray[np.uint8] | None
+    ) -> tuple[Numbers, NDArray[np.float64]]:
+        """The most promising rows, best first, and a score that each is unlikely to exceed.
+
+        A score is a dot product or, `by_distance`, minus half the squared distance.
+        """
+        if by_distance:
+            centred = query - self._mean
+            probe = _rotated(centred[None], self._weight)
+            squared = float(centred @ centred)
+            shift, length = -self._middle - squared / 2, math.sqrt(squared + self._weight**2)
+        else:
+            probe = _rotated(query[None], 0.0)
+            shift, length = float(query @ self._mean), math.sqrt(query @ query)
+        options = None
+        if bitmap is not None:
+            selector = self._faiss.IDSelectorBitmap(bitmap)
+            options = self._faiss.SearchParameters(sel=selector)
+        estimates, rows = self._index.search(probe / length, count, params=options)
+        found = rows[0] >= 0
+        bounds = estimates[0][found].astype(np.float64) + _CONFIDENCE * _ERROR
+        return rows[0][found], bounds * (length * self._scale) + shift

@@ -1,0 +1,80 @@
+import itertools
+import threading
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flowrt import Document, Flow
+from flowrt.store.compaction import IDLE_GROWTH, MAX_SEGMENT_SIZE, run_to_merge
+from searching import find
+
+
+@given(st.lists(st.integers(1, 30_000), min_size=1, max_size=60))
+def test_merging_keeps_segments_few_and_bounded(arrivals):
+    sizes = []
+    for size in arrivals:
+        sizes.append(size)
+        while run := run_to_merge(sizes, IDLE_GROWTH):
+            sizes[run] = [sum(sizes[run])]
+    assert sum(sizes) == sum(arrivals)
+    assert max(sizes) <= MAX_SEGMENT_SIZE
+    for a, b in itertools.pairwise(sizes):
+        assert a + b > MAX_SEGMENT_SIZE or max(a, b) > 2 * min(a, b)
+
+
+def edition(number, count=100):
+    return [
+        Document(id=n, text=f"Note {n} of edition {number}. " + "Filler. " * 5, tags={"e": number})
+        for n in range(count)
+    ]
+
+
+def test_rewriting_leaves_no_bloat(project):
+    def build(name, editions):
+        with Flow.load(project.index_flow, project.folder / name) as flow:
+            for number in editions:
+                flow.index(edition(number))
+        with Flow.load(project.query_flow, project.folder / name) as flow:
+            found = [(match.id, match.score) for match in find(flow, "note 7", top_k=100)]
+        files = list((project.folder / name).glob("*_idx-*/*"))
+        return found, len(files), sum(path.lstat().st_size for path in files)
+
+    fresh, rewritten = build("fresh", [29]), build("rewritten", range(30))
+    assert rewritten[:2] == fresh[:2]
+    assert rewritten[2] < 1.3 * fresh[2]
+
+
+def test_a_reader_sees_whole_commits_while_a_writer_rewrites_and_purges(project):
+    problems, published, done = [], [0], threading.Event()
+
+    def read(flow, retrieval):
+        try:
+            while not done.is_set():
+                least = published[0]
+                found = find(flow, "note", top_k=100, retrieval=retrieval, filter={"e": {"$gt": -1}})
+                assert {str(n) for n in range(30)} <= {match.id for match in found}
+                for match in found:
+                    assert match.tags["e"] >= least or int(match.id) >= 30
+                    assert f"edition {match.tags['e']}." in match.text
+                    assert all(chunk.text in match.text for chunk in match.chunks)
+        except Exception as error:
+            problems.append(error)
+
+    with Flow.load(project.index_flow, project.workspace) as writer:
+        writer.index(edition(0, 40))
+        with Flow.load(project.query_flow, project.workspace) as flow:
+            kinds = ("hybrid", "dense", "keyword")
+            readers = [threading.Thread(target=read, args=(flow, kind)) for kind in kinds]
+            for thread in readers:
+                thread.start()
+            try:
+                for number in range(1, 16):
+                    writer.index(edition(number, 40), request_size=7)
+                    published[0] = number
+                    writer.delete(map(str, range(30, 40)))
+                    assert len(find(flow, "note", top_k=100)) == 30
+            finally:
+                done.set()
+                for thread in readers:
+                    thread.join()
+    assert not problems
