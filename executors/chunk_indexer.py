@@ -14,6 +14,7 @@ from flowrt.executor import content_digest, leaves
 from flowrt.merge import keep_best
 from flowrt.query import FUSION_DEPTH, names_stored_document
 from flowrt.store import candidates, dense, keyword
+from flowrt.store.database import sync
 from flowrt.store.hits import Hits, best
 from flowrt.store.indexer import Indexer
 from flowrt.store.shard import Chunk, Record
@@ -57,14 +58,14 @@ class ChunkIndexer(Indexer):
     def record(self, doc: Document) -> Record:
         chunks = [
             Chunk(
-                chunk.id,
+                chunk.id or f"{doc.id}#{number}",
                 codec.dumps(_whole(doc) if chunk is doc else chunk.tags),
                 chunk.digest or None,
                 None if chunk.embedding is None else self._checked(chunk.embedding).tobytes(),
                 chunk.text,
                 self.analyzer.terms(chunk.text).tobytes() if chunk.text else b"",
             )
-            for chunk in leaves(doc)
+            for number, chunk in enumerate(leaves(doc))
             if chunk.text or chunk.embedding is not None
         ]
         return Record(doc.version, doc.collection, doc.id, chunks, codec.dumps(doc.tags))
@@ -88,11 +89,16 @@ class ChunkIndexer(Indexer):
 
     def _agreed_width(self, width: int) -> int:
         """The first vector in any shard sets the width. A link is made whole or not at all."""
-        link = self.context.workspace / f"{self.context.pod}-0" / "dimensions"
-        if width:
+        path = self.context.workspace / f"{self.context.pod}-0" / "dimensions"
+        if width and not path.exists():
+            draft = self.context.folder / "dimensions.new"
+            draft.write_text(str(width))
+            sync(draft)
             with contextlib.suppress(FileExistsError):
-                os.symlink(str(width), link)
-        return int(os.readlink(link)) if link.is_symlink() else 0
+                os.link(draft, path)
+            draft.unlink()
+            sync(path.parent)
+        return int(path.read_text()) if path.exists() else 0
 
     def recall(self, docs: list[Document]) -> None:
         """Fill in the vectors of chunks that the encoder ahead has seen before."""

@@ -1,6 +1,6 @@
 """Reduce several versions of the same documents, from branches or shards, to one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,12 +121,11 @@ def _merge_children(
     old: list[Document], lists: list[list[Document]], are_matches: bool
 ) -> list[Document]:
     """Children are paired by key. One that any part removed stays removed."""
-    known = {child.key: child for child in old}
+    known = dict(_keyed(old, are_matches))
     versions: dict[Key, list[Document]] = {key: [] for key in known}
     added: dict[Key, Document] = {}
     for number, children in enumerate(lists):
-        for child in children:
-            key = child.key
+        for key, child in _keyed(children, are_matches):
             if key in known:
                 versions[key].append(child)
             elif (twin := added.setdefault(key, child)) is child:
@@ -146,6 +145,12 @@ def _merge_children(
     for child in kept:
         _apply(child, versions[child.key], names)
     return kept + list(added.values())
+
+
+def _keyed(children: list[Document], are_matches: bool) -> Iterator[tuple[Key, Document]]:
+    """Chunks that a caller brought without ids are known by their place."""
+    for number, child in enumerate(children):
+        yield child.key if child.id or are_matches else ("", str(number)), child
 
 
 def _fields_present(docs: list[Document]) -> list[str]:

@@ -1,10 +1,10 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from searching import find, ids, indexed
 
 from flowrt import Document, Flow
 from flowrt.store.terms import MAX_CLAUSES, Analyzer
-from searching import find, ids, indexed
 
 TEXTS = {
     "cafe": "Le CAFÉ de Łódź, Straße 5, İstanbul",

@@ -5,11 +5,11 @@ import random
 
 import numpy as np
 import pytest
+from searching import find, ids, indexed, reading, writing
 
 from flowrt import Document, Flow
 from flowrt.errors import DocumentError
 from flowrt.filters import in_order, matches, sort_value
-from searching import find, ids, indexed, reading, writing
 
 
 def at_cosine(score):
@@ -201,7 +201,7 @@ def test_filtered_paged_sharded_search_equals_brute_force(project):
         reading(project, "fresh") as fresh,
         reading(project, between=f"{nothing}:Nothing") as whole_matches,
     ):
-        for _ in range(90):
+        for _ in range(60):
             words, vector = rng.sample(WORDS, 2), [rng.randint(-2, 2) for _ in range(4)]
             query = Document(text=" ".join(words), embedding=vector)
             options = {

@@ -2,7 +2,7 @@
 
 import contextlib
 import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,15 +93,23 @@ class Catalog(contextlib.ExitStack):
                 keys += map(split_key, each.segment.keys_of(np.flatnonzero(each.mask)))
         return keys
 
+    def keys_of(self, ids: Sequence[str], collection: str | None) -> list[Key]:
+        """The keys of those ids that are stored or have failed. An ambiguous id is refused."""
+        found: dict[str, str] = {}
+        for table in ("documents", "failures"):
+            sql = f"SELECT collection, id FROM {table} WHERE id IN ({{}})"
+            for each, id in self.ledger.db.rows_in(sql, ids):
+                if collection in (None, each) and found.setdefault(id, each) != each:
+                    both = sorted([found[id], each])
+                    raise UsageError(
+                        f"{id!r} is in the collections {both}; choose with --collection"
+                    )
+        return [(each, id) for id, each in found.items()]
+
     def key_of(self, id: str, collection: str | None) -> Key:
-        found = self.ledger.collections_of(id)
-        if collection is not None:
-            found = [each for each in found if each == collection]
-        if not found:
-            raise UsageError(f"there is no document with the id {id!r} in {self.workspace}")
-        if len(found) > 1:
-            raise UsageError(f"{id!r} is in the collections {found}; choose with --collection")
-        return found[0], id
+        for key in self.keys_of([id], collection):
+            return key
+        raise UsageError(f"there is no document with the id {id!r} in {self.workspace}")
 
     def document(self, key: Key, media: bool = False) -> Document | None:
         """The latest published version of a key, with its chunks."""

@@ -27,8 +27,10 @@ conditions = st.one_of(
 )
 filters = st.recursive(
     st.dictionaries(names, conditions, min_size=1, max_size=1),
-    lambda inner: st.fixed_dictionaries({"$not": inner})
-    | st.dictionaries(st.sampled_from(["$and", "$or"]), st.lists(inner, min_size=1, max_size=2)),
+    lambda inner: (
+        st.fixed_dictionaries({"$not": inner})
+        | st.dictionaries(st.sampled_from(["$and", "$or"]), st.lists(inner, min_size=1, max_size=2))
+    ),
     max_leaves=3,
 )
 
@@ -56,7 +58,9 @@ def test_every_value_meets_every_operand():
 
 
 def test_five_hundred_columns_from_a_file(tmp_path):
-    tags = [{f"c{n}": f"v{row % (n + 1)}" if n % 2 else row for n in range(500)} for row in range(9)]
+    tags = [
+        {f"c{n}": f"v{row % (n + 1)}" if n % 2 else row for n in range(500)} for row in range(9)
+    ]
     save_arrays(tmp_path / "file", Columns.build(tags))
     columns = Columns(MappedArrays(tmp_path / "file", verify=True), len(tags))
     assert len(columns.paths) == 500

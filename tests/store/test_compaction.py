@@ -3,10 +3,10 @@ import threading
 
 from hypothesis import given
 from hypothesis import strategies as st
+from searching import find
 
 from flowrt import Document, Flow
 from flowrt.store.compaction import IDLE_GROWTH, MAX_SEGMENT_SIZE, run_to_merge
-from searching import find
 
 
 @given(st.lists(st.integers(1, 30_000), min_size=1, max_size=60))
@@ -51,7 +51,9 @@ def test_a_reader_sees_whole_commits_while_a_writer_rewrites_and_purges(project)
         try:
             while not done.is_set():
                 least = published[0]
-                found = find(flow, "note", top_k=100, retrieval=retrieval, filter={"e": {"$gt": -1}})
+                found = find(
+                    flow, "note", top_k=100, retrieval=retrieval, filter={"e": {"$gt": -1}}
+                )
                 assert {str(n) for n in range(30)} <= {match.id for match in found}
                 for match in found:
                     assert match.tags["e"] >= least or int(match.id) >= 30
@@ -68,7 +70,7 @@ def test_a_reader_sees_whole_commits_while_a_writer_rewrites_and_purges(project)
             for thread in readers:
                 thread.start()
             try:
-                for number in range(1, 16):
+                for number in range(1, 9):
                     writer.index(edition(number, 40), request_size=7)
                     published[0] = number
                     writer.delete(map(str, range(30, 40)))

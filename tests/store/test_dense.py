@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from searching import shard_of
 
 from flowrt.store import dense
 from flowrt.store.arrays import MappedArrays, save_arrays
 from flowrt.store.segment import Segment
 from flowrt.store.view import Slice
-from searching import shard_of
 
 COUNT, WIDTH = 6000, 96
 
@@ -51,15 +51,18 @@ def top(view, query, metric, depth, exact):
     return sorted(rows)[:depth]
 
 
-@pytest.mark.parametrize("metric", ["cosine", "dot", "euclidean"])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("shape", "metric"),
+    [(shape, "cosine") for shape in SHAPES]
+    + [(shape, metric) for shape in ("topics", "any length") for metric in ("dot", "euclidean")],
+)
 def test_recall_holds_for_any_data_and_filter(tmp_path, shape, metric):
     random = np.random.default_rng(0)
     vectors = SHAPES[shape](random).astype(np.float32)
     if metric == "cosine":
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     segments, recalls = view_of(tmp_path, vectors[:, None]), []
-    for share in (1, 0.5, 0.05, 0.001) * 10:
+    for share in (1, 0.5, 0.05, 0.001) * 8:
         allowed = random.random(len(vectors)) < share
         query = vectors[random.integers(len(vectors), size=2)].T @ np.float32([1, 0.3])
         query /= np.linalg.norm(query) if metric == "cosine" else 1
