@@ -1,6 +1,6 @@
 """A whole file as one document: its text, and the tags that it gives itself."""
 
-import itertools
+import codecs
 import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -9,14 +9,11 @@ import orjson
 
 from flowrt.errors import PermanentError
 from flowrt.sources import opening
-from flowrt.sources.formats import DOCUMENT_TYPES, MAX_NESTING, MAX_TEXT_BYTES
+from flowrt.sources.formats import DOCUMENT_TYPES, MAX_TEXT_BYTES
 from flowrt.sources.opening import Alive
 
 Parsed = tuple[str, dict[str, Any]]
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.{0,65536}?\n)(?:---|\.\.\.)[ \t]*(?:\n|\Z)", re.DOTALL)
-_TOML_FRONT_MATTER = re.compile(r"\s*\+\+\+[ \t]*\n(.{0,65536}?\n)\+\+\+[ \t]*(?:\n|\Z)", re.DOTALL)
-_MAX_TAG_VALUES = 10_000
 _UNSEEN = ["script", "style", "noscript", "template", "svg", "head"]
 _PARAGRAPHS = (
     "p,div,h1,h2,h3,h4,h5,h6,pre,blockquote,table,ul,ol,dl,hr,section,article,header,footer,"
@@ -33,7 +30,7 @@ def parse(file: IO[bytes], type: str, encoding: str | None, alive: Alive) -> Par
     data = opening.read_whole(opening.decompressed(file))
     mime_type = DOCUMENT_TYPES.get(type)
     if mime_type == "text/html":
-        return _html(opening.decode(data, encoding))
+        return _html(opening.decode(data, _declared_charset(data) or encoding))
     text = opening.decode(data, encoding)
     if mime_type == "text/markdown":
         return _markdown(text)
@@ -62,40 +59,27 @@ def _readable_json(text: str) -> str:
 
 
 def _markdown(text: str) -> Parsed:
-    found = _FRONT_MATTER.match(text) or _TOML_FRONT_MATTER.match(text)
-    if not found:
+    if not text.lstrip().startswith(("---", "+++")):
         return text, {}
-    import tomllib
+    from flowrt.sources.front_matter import split
 
-    import yaml
-
-    try:
-        matter = (yaml.safe_load if found.re is _FRONT_MATTER else tomllib.loads)(found[1])
-    except (yaml.YAMLError, ValueError, RecursionError):
-        matter = None
-    if not isinstance(matter, dict):
-        # Two rules with prose between them, or a slip: either way it stays searchable.
-        return text, {}
-    tags = _plain(matter, itertools.count(), 0)
-    body, title = text[found.end() :].lstrip("\n"), tags.get("title")
+    body, tags = split(text)
+    title = tags.get("title")
     return _titled(title if isinstance(title, str) else "", body), tags
-
-
-def _plain(value: Any, counter: Iterator[int], depth: int) -> Any:
-    """A copy within bounds, since YAML's aliases can make a few lines stand for gigabytes."""
-    if depth > MAX_NESTING or next(counter) > _MAX_TAG_VALUES:
-        raise PermanentError(
-            f"its front matter has over {_MAX_TAG_VALUES} values, or nests over {MAX_NESTING} deep"
-        )
-    if isinstance(value, dict):
-        return {str(name): _plain(each, counter, depth + 1) for name, each in value.items()}
-    if isinstance(value, list | set | tuple):
-        return [_plain(each, counter, depth + 1) for each in value]
-    return str(value) if isinstance(value, int) and abs(value) >= 1 << 63 else value
 
 
 def _titled(title: str, body: str) -> str:
     return body if title in body[: len(title) + 200] else f"{title}\n\n{body}".rstrip()
+
+
+def _declared_charset(page: bytes) -> str | None:
+    found = re.search(rb"<meta[^>]+charset\s*=\s*[\"']?([\w-]+)", page[:4096], re.IGNORECASE)
+    try:
+        name = codecs.lookup(found[1].decode()).name if found else "ascii"
+    except LookupError:
+        return None
+    # Browsers read the first two as Windows-1252, and a page may claim Unicode wrongly.
+    return None if name.startswith(("ascii", "utf")) or name == "iso8859-1" else name
 
 
 def _html(markup: str) -> Parsed:

@@ -13,7 +13,8 @@ import orjson
 
 from flowrt.errors import PermanentError
 from flowrt.sources.formats import MAX_NESTING, MAX_RECORD_CHARACTERS
-from flowrt.sources.opening import NAME_THE_ENCODING, Alive
+from flowrt.sources.opening import Alive
+from flowrt.spec.decoding import NAME_THE_ENCODING
 
 Numbered = Iterator[tuple[int, Any]]
 

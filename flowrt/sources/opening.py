@@ -12,14 +12,12 @@ import xxhash
 
 from flowrt.errors import PermanentError
 from flowrt.sources.formats import MAX_RECORD_CHARACTERS, MAX_TEXT_BYTES
+from flowrt.spec.decoding import encoding_of, is_utf8, is_wide
 
 Alive = Callable[[], None]
 
 _BLOCK = 1 << 20
-# Short texts fit dozens of code pages equally well, so any other must be named.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
-NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding with --encoding."
 
 
 class Location(NamedTuple):
@@ -67,19 +65,10 @@ def too_large(limit: int) -> PermanentError:
     )
 
 
-def encoding_of(data: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    match = from_bytes(data, cp_isolation=_ENCODINGS).best()
-    if match is None:
-        raise PermanentError(f"it is not text in Unicode or Windows-1252. {NAME_THE_ENCODING}")
-    return match.encoding
-
-
-def decode(data: bytes, encoding: str | None) -> str:
-    text = data.decode(encoding or encoding_of(data))
+def decode(data: bytes, legacy: str | None) -> str:
+    text = data.decode(encoding_of(data, legacy))
     if "\0" in text:
-        raise PermanentError(f"it holds binary data, not text. {NAME_THE_ENCODING}")
+        raise PermanentError("it holds binary data, not text")
     return unix_lines(text.removeprefix("\ufeff"))
 
 
@@ -90,9 +79,8 @@ def unix_lines(text: str) -> str:
 def text_stream(file: IO[bytes], encoding: str | None, alive: Alive) -> IO[str]:
     """Bytes that do not decode become lone surrogates, so that they fail only their record."""
     file = decompressed(file)
-    encoding = encoding or encoding_of(_telling_sample(file, alive))
+    encoding = encoding_of(_telling_sample(file, alive), encoding)
     file.seek(0)
-    encoding = "utf_8_sig" if encoding in ("ascii", "utf_8", "utf-8") else encoding
     return io.TextIOWrapper(file, encoding, "surrogateescape", newline="")
 
 
@@ -100,19 +88,14 @@ def _telling_sample(file: IO[bytes], alive: Alive) -> bytes:
     """The first lines that are more than ASCII, which may lie deep in a large file."""
     while block := file.read(_BLOCK):
         alive()
-        if b"\0" in block[:64]:
-            return block[: 1 << 16]
+        if is_wide(block):
+            return block
         if not block.isascii():
-            lines = (block + file.readline(_BLOCK)).splitlines(keepends=True)
-            telling = [line for line in lines if not line.isascii()]
+            block += file.readline(_BLOCK)
             # One damaged line must not turn the rest of a UTF-8 file into Windows-1252.
-            intact = [line for line in telling if line.decode(errors="ignore").encode() == line]
-            return (
-                b"".join((intact or lines)[:10_000])
-                if intact or len(lines) < 100
-                else b"".join(telling)
-            )
-        if b"\n" not in block and b"\r" not in block:
+            lines = (line for line in block.splitlines() if not line.isascii())
+            return next(filter(is_utf8, lines), block)
+        if b"\n" not in block and b"\r" not in block and b"}" not in block:
             break
     return b""
 

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from flowrt.errors import FlowError, Problem, suggest
+from flowrt.errors import FlowError, PermanentError, Problem, suggest
+from flowrt.spec.decoding import encoding_of
 from flowrt.spec.variables import Variables, retype
 
 MAX_BYTES = 1 << 20
@@ -105,11 +106,13 @@ class Source:
                 raw = file.read(MAX_BYTES + 1)
             if len(raw) > MAX_BYTES:
                 raise self._refuse(1, f"a flow file may hold at most {MAX_BYTES >> 20} MiB")
-            self._loader = yaml.SafeLoader(raw)
+            self._loader = yaml.SafeLoader(raw.decode(encoding_of(raw)))
             root = self._loader.get_single_node()
             return None if root is None else self._convert(root, ())
         except OSError as error:
             raise self._refuse(1, f"cannot be read: {error.strerror}") from None
+        except PermanentError:
+            raise self._refuse(1, "its encoding is unknown; save it as UTF-8") from None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise self._refuse(line, f"invalid YAML: {error.problem}") from None
