@@ -139,7 +139,7 @@ def _groups(files: Iterable[tuple[Input, File]]) -> Iterator[tuple[list[tuple[In
 
 def _reference(source: Input, file: File) -> Document:
     known = formats.DOCUMENT_TYPES.get(file.type) or formats.MEDIA_TYPES.get(file.type)
-    job = [file.path, source.place.url, file.type, file.size, source.spec.encoding]
+    job = [source.place.location(file.path), file.type, file.size, source.spec.encoding]
     return Document(
         id=file.id,
         collection=source.spec.collection,
@@ -182,7 +182,7 @@ class RecordStream:
         return codec.loads(answer.blob), answer.parameters.get("offset")
 
     def of_file(self, file: File) -> Iterator[list[Any] | None]:
-        job = {"path": file.path, "url": self._source.place.url, "size": file.size}
+        job = {"location": self._source.place.location(file.path), "size": file.size}
         job |= {"type": file.type, "reading": uuid.uuid4().hex}
         call: _Call | None = self._ask(**job, done=0)
         try:

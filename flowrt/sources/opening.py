@@ -1,11 +1,13 @@
 """A file's bytes or text, wherever it lies, within the limits."""
 
+import codecs
 import contextlib
 import gzip
 import io
 import os
 import zipfile
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import IO, Any, NamedTuple
 
 import xxhash
@@ -25,13 +27,13 @@ class Location(NamedTuple):
 
     path: bytes
     url: str = ""
+    # It differs from run to run, since a file system may keep listings that grow stale.
+    session: str = ""
 
     def open(self) -> IO[bytes]:
         if not self.url:
             return open(self.path, "rb")
-        from fsspec.core import url_to_fs
-
-        file: IO[bytes] = url_to_fs(self.url)[0].open(os.fsdecode(self.path), "rb")
+        file: IO[bytes] = _file_system(self.url, self.session).open(os.fsdecode(self.path), "rb")
         return file
 
     def checksum(self, alive: Alive) -> str:
@@ -41,6 +43,15 @@ class Location(NamedTuple):
                 digest.update(block)
                 alive()
         return digest.hexdigest()
+
+
+@lru_cache(4)
+def _file_system(url: str, session: str) -> Any:
+    from fsspec.core import url_to_fs
+
+    system = url_to_fs(url)[0]
+    system.invalidate_cache()
+    return system
 
 
 def decompressed(file: IO[bytes]) -> Any:
@@ -66,7 +77,12 @@ def too_large(limit: int) -> PermanentError:
 
 
 def decode(data: bytes, legacy: str | None) -> str:
-    text = data.decode(encoding_of(data, legacy))
+    if data.startswith(codecs.BOM_UTF8):
+        legacy = "utf-8"
+    try:
+        text = data.decode(encoding := encoding_of(data, legacy))
+    except UnicodeDecodeError as error:
+        raise PermanentError(f"byte {error.start:,} is not valid {encoding}") from None
     if "\0" in text:
         raise PermanentError("it holds binary data, not text")
     return unix_lines(text.removeprefix("\ufeff"))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from flowrt.errors import RunError, UsageError
+from flowrt.sources.opening import Location
 from flowrt.sources.patterns import glob_regex
 
 # A file that was changed this recently may change again without a new time.
@@ -48,6 +49,7 @@ class Place:
     root_name: str
     # The fsspec URL of its file system, unless that is the local one.
     url = ""
+    session = ""
     # Whether a table in it is one document, as opposed to a file of records.
     is_folder = False
     # False for a folder or a glob, from which files can go missing.
@@ -57,6 +59,9 @@ class Place:
 
     def files(self, enter: Enter) -> Listing:
         return iter(())
+
+    def location(self, path: bytes) -> Location:
+        return Location(path, self.url, self.session)
 
     def uri(self, path: bytes) -> str:
         return "file://" + quote(path)
@@ -189,7 +194,7 @@ class RemotePlace(Place):
     def __init__(self, url: str) -> None:
         from fsspec.core import url_to_fs
 
-        self.url, self.address = url, without_secrets(url)
+        self.url, self.address, self.session = url, without_secrets(url), uuid.uuid4().hex
         self.name = self.root_name = re.sub(r"(?<![:/])/+$", "", self.address)
         self._is_glob = "*" in url.partition("::")[0]
         try:

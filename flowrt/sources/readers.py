@@ -1,6 +1,7 @@
 """The executors that parse files, in workers. A request's `parameters` say what to read."""
 
 import contextlib
+import errno
 import itertools
 import os
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 PART_BYTES, PART_RECORDS = 1 << 20, 2000
 
 
-def explain(error: Exception, type: str) -> tuple[str, bool]:
+def explain(error: Exception, type: str, is_remote: bool) -> tuple[str, bool]:
     """Why a file cannot be read, and whether that lies in its content and so will not pass."""
     if isinstance(error, PermanentError):
         return describe(error), True
@@ -30,7 +31,8 @@ def explain(error: Exception, type: str) -> tuple[str, bool]:
     if isinstance(error, ImportError | MemoryError):
         return describe(error), False
     detail = str(error)[:300].encode(errors="backslashreplace").decode()
-    return f"it is damaged, or no {type.upper()} file: {detail or repr(error)}", True
+    # Each remote file system has errors of its own, which may only mean a bad connection.
+    return f"it is damaged, or no {type.upper()} file: {detail or repr(error)}", not is_remote
 
 
 _UNREACHABLE = (ConnectionError, TimeoutError, FileNotFoundError, PermissionError)
@@ -52,8 +54,8 @@ class DocumentReader(Executor):
             self._custom.close()
 
     def process(self, doc: Document) -> None:
-        path, url, type, size, encoding = doc.parameters.pop("file")
-        location = Location(path, url)
+        where, type, size, encoding = doc.parameters.pop("file")
+        location = Location(*where)
         try:
             if type in MEDIA_TYPES and not self._custom:
                 doc.tags["checksum"] = location.checksum(self._alive)
@@ -70,8 +72,8 @@ class DocumentReader(Executor):
         except Exception as error:
             if self._custom and not isinstance(error, PermanentError):
                 raise
-            reason, is_permanent = explain(error, type)
-            if not is_permanent or (url and not isinstance(error, PermanentError)):
+            reason, is_permanent = explain(error, type, bool(location.url))
+            if not is_permanent:
                 doc.fail(reason)
                 return
             # With the checksum, the failure is known for as long as the content stays.
@@ -121,7 +123,8 @@ class RecordReader(Executor):
         except UsageError as error:
             doc.parameters = {"misfit": describe(error)}
         except Exception as error:
-            doc.parameters = {"broken": explain(error, job.get("type", "jsonl"))}
+            is_remote = "location" in job and bool(Location(*job["location"]).url)
+            doc.parameters = {"broken": explain(error, job.get("type", "jsonl"), is_remote)}
         doc.blob = codec.dumps(packed)
 
     def _next_part(self, job: dict[str, Any], layout: Any, packed: list[bytes]) -> dict[str, Any]:
@@ -142,7 +145,7 @@ class RecordReader(Executor):
         from flowrt.sources.records import read_records
 
         self._files.close()
-        self._file = self._files.enter_context(Location(job["path"], job["url"]).open())
+        self._file = self._files.enter_context(Location(*job["location"]).open())
         if job["done"]:
             self._check_unchanged(job)
         records = read_records(self._file, job["type"], layout, self._alive)
@@ -152,8 +155,9 @@ class RecordReader(Executor):
 
     def _check_unchanged(self, job: dict[str, Any]) -> None:
         """A file that shrank was rewritten while it was read, so its end proves nothing."""
-        if not job["url"] and os.stat(job["path"]).st_size < job["size"]:
-            raise BlockingIOError(11, "it changed while it was read")
+        location = Location(*job["location"])
+        if not location.url and os.stat(location.path).st_size < job["size"]:
+            raise OSError(errno.EAGAIN, "it changed while it was read")
 
 
 def _pack(record: "Record") -> bytes:

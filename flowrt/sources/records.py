@@ -179,11 +179,12 @@ def _sampled(items: Iterator[T]) -> list[T]:
 
 def _unwrapped(values: Numbered, layout: Layout) -> Numbered:
     """An API's reply, such as {"count": 2, "items": [...]}, stands for its one list of records."""
-    first = list(itertools.islice(values, 2))
-    if len(first) == 1 and isinstance(whole := first[0][1], dict):
+    first = list(itertools.islice(values, 1))
+    if first and isinstance(whole := first[0][1], dict):
         lists = [v for v in whole.values() if v and isinstance(v, list) and isinstance(v[0], dict)]
         if len(lists) == 1 and layout.wanted.isdisjoint(map(fold, whole)):
-            first = list(enumerate(lists[0], 1))
+            second = next(values, None)
+            first = [*first, second] if second else list(enumerate(lists[0], 1))
     return itertools.chain(first, values)
 
 

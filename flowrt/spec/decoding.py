@@ -1,26 +1,26 @@
-"""The one rule by which bytes become text, for flow files and inputs alike."""
+"""The one rule by which bytes become text, for flow files and inputs alike.
 
+Statistical detectors are no help here: on short texts they turn "naïve" into "naīve".
+"""
+
+import re
 from json import detect_encoding
 
 from flowrt.errors import PermanentError
 
 NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding with --encoding."
 
+# Bytes that Windows-1252 lacks, or whole words of high bytes, as Cyrillic, Greek and CJK make.
+_NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|([\xc0-\xff])(?!\1\1)[\xa1-\xff]{4}|(\x82.){3}")
+
 
 def encoding_of(data: bytes, legacy: str | None = None) -> str:
-    """Unicode is told by its form. Other text is in `legacy`, or else in Windows-1252.
-
-    Short texts fit dozens of code pages equally well, so none is guessed.
-    """
+    """Unicode is told by its form. Other text is in `legacy`, or else in Windows-1252."""
     if is_wide(data) or is_utf8(data):
         return detect_encoding(data)
-    if legacy:
-        return legacy
-    from charset_normalizer import from_bytes
-
-    if not from_bytes(data, cp_isolation=["cp1252"], threshold=0.2):
+    if not legacy and _NOT_WESTERN.search(data):
         raise PermanentError(f"it is not text in Unicode or Windows-1252. {NAME_THE_ENCODING}")
-    return "cp1252"
+    return legacy or "cp1252"
 
 
 def is_wide(data: bytes) -> bool:
