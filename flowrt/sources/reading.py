@@ -268,9 +268,7 @@ class Reading:
             line, error, id, has_id, text, tags = record
             origin = f"{file}:{line}"
             if not has_id:
-                # Equal rows are still two rows.
-                while (times := claim((collection, id), file)[1]) > 1:
-                    id = f"{id}-{times}"
+                id = self._unused_id(source, file, id)
             elif not error and self._notes_ids:
                 if (first := claim((collection, id), file)[0]) != file:
                     error = f"the id {id!r} is in {first} too, and that one is kept"
@@ -287,6 +285,16 @@ class Reading:
                 id=id, collection=collection, text=text, mime_type="text/plain", tags=tags
             )
             yield Write(doc, "index", source.name, origin, None, stamp, file)
+
+    def _unused_id(self, source: Input, file: str, made: str) -> str:
+        """Equal rows are still two rows. In a folder, no file's ids depend on another file."""
+        if not source.place.is_single:
+            made = f"{file}#{made}"
+        collection, claim = source.spec.collection, self.scratch.claim
+        while (times := claim((collection, made), file)[1]) > 1:
+            if claim((collection, f"{made}-{times}"), file)[1] == 1:
+                return f"{made}-{times}"
+        return made
 
     def record_files(self) -> Iterator[tuple[Input, File, int]]:
         """Those that have been read, each with its number of rows."""

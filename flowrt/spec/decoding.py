@@ -11,7 +11,9 @@ from flowrt.errors import PermanentError
 NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding with --encoding."
 
 # Bytes that Windows-1252 lacks, or whole words of high bytes, as Cyrillic, Greek and CJK make.
-_NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|([\xc0-\xff])(?!\1\1)[\xa1-\xff]{4}|(\x82.){3}")
+_NOT_WESTERN = re.compile(
+    rb"[\x81\x8d\x8f\x90\x9d]|([\xc0-\xff])(?!\1\1)[\xa1-\xff]{4}|(?:[\x82\x83].){3}"
+)
 
 
 def encoding_of(data: bytes, legacy: str | None = None) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from flowrt.errors import FlowError, Problem, UsageError, suggest
 from flowrt.spec import dialect
-from flowrt.spec.model import GATEWAY, FlowSpec, PodSpec, ReaderSpec
+from flowrt.spec.model import GATEWAY, ExecutorSpec, FlowSpec, PodSpec, ReaderSpec
 from flowrt.spec.schema import (
     MAX_PODS,
     FlowFile,
@@ -28,6 +28,7 @@ Entry = tuple[PodOptions, Place]
 
 # These are checked key by key, so that each mistake gets its own line.
 _SECTIONS = ("with", "inputs", "readers")
+_CACHE_FIELDS = ("id", "collection", "text", "blob", "uri", "mime_type", "tags", "embedding")
 
 
 def load_spec(
@@ -164,6 +165,19 @@ def _sorted(entries: dict[str, Entry], needs: dict[str, tuple[str, ...]]) -> lis
     return written if in_order else order
 
 
+def _check_fit(options: PodOptions, executor: ExecutorSpec, place: Place) -> None:
+    """Report the keys that this kind of executor cannot honour."""
+    if (options.concurrency or 1) > 1 and not executor.cls.is_async():
+        place["concurrency"].report(
+            "`concurrency` needs an executor with `async def` methods; use `replicas` for this one"
+        )
+    if options.cache and executor.stateful:
+        place["cache"].report("`cache` works only on a stateless pod")
+    for name in options.cache:
+        if name not in _CACHE_FIELDS and not name.startswith("tags."):
+            place["cache"].report(f"`{name}` is no field. {suggest(name, _CACHE_FIELDS)}")
+
+
 def _pods(
     name: str, options: PodOptions, place: Place, needs: tuple[str, ...], modules: list[str]
 ) -> list[PodSpec]:
@@ -171,6 +185,8 @@ def _pods(
     modules = modules + python_files(options.py_modules, place["py_modules"])
     arguments = located(options.with_, place["with"])
     executor = resolve(options.uses, place["uses"], arguments, modules, options.version)
+    if executor:
+        _check_fit(options, executor, place)
     single = options.model_copy(
         update={"shards": None, "replicas": 1, "polling": "ANY", "batch_size": None}
     )

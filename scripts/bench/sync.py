@@ -38,7 +38,10 @@ def flowrt(workspace: Path, *arguments: object) -> list[str]:
 
 
 def rerun_costs(case: str, articles: list[Article], flow: Path, folder: Path) -> list[list[object]]:
-    source, workspace = folder / ("articles.jsonl" if case == "jsonl" else "articles"), folder / case
+    source, workspace = (
+        folder / ("articles.jsonl" if case == "jsonl" else "articles"),
+        folder / case,
+    )
     total = len(articles)
 
     def index(indexed: int) -> float:

@@ -207,6 +207,7 @@ def test_watch_follows_edits_and_outlasts_a_missing_folder(synced, notes):
             wait_until(lambda: "notes/e.md" in synced.documents())
         finally:
             process.send_signal(signal.SIGINT)
+            process.communicate()
     assert process.returncode == 130 and len(synced.documents()) == 4
 
 
