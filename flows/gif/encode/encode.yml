@@ -1,0 +1,3 @@
+!ImageEncoder
+with:
+  model: ${IMAGE_MODEL:-facebook/dinov2-small}
