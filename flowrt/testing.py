@@ -1,12 +1,16 @@
 """Test an executor or a flow inside the test's own process. See docs/testing.md."""
 
 import contextlib
+import multiprocessing
+import os
+import random
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 from flowrt.batch import Batch
 from flowrt.document import Document
@@ -18,7 +22,14 @@ from flowrt.runtime.thread_launcher import ThreadLauncher
 from flowrt.spec.loader import load_spec
 from flowrt.spec.model import PodSpec
 
-__all__ = ["Bench", "load_flow", "opened", "run"]
+__all__ = ["Bench", "check_crash_and_replay", "load_flow", "opened", "run"]
+
+E = TypeVar("E", bound=Executor)
+# Texts by id, where None is a delete. One call never mixes the two.
+_Writes = Mapping[str, str | None]
+
+_CRASHED = 86
+_CALL_SECONDS = 60
 
 
 class Bench:
@@ -101,3 +112,79 @@ def _debuggable(pod: PodSpec) -> PodSpec:
             recipe = replace(pod.executor.recipe, module=file.stem)
             return replace(pod, executor=replace(pod.executor, recipe=recipe))
     return pod
+
+
+def check_crash_and_replay(
+    make: Callable[[], E],
+    read: Callable[[E], Iterable[tuple[str, str]]],
+    *,
+    document: Callable[..., Document] = Document,
+    rounds: int = 30,
+    seed: int = 0,
+) -> None:
+    """Crash a stateful executor amid its writes, and send them again, as a flow does.
+
+    `make` builds it on a store that starts empty. `read` lists the (id, text) pairs that an open
+    one holds, and `document(id=, text=)` builds what it takes. Raises AssertionError.
+    """
+    rng, ids = random.Random(seed), [f"doc{number}" for number in range(8)]
+    committed: dict[str, str | None] = dict.fromkeys(ids)
+
+    def live(writes: _Writes, crash_at: int | None) -> None:
+        bench = Bench(make(), context)
+        if crash_at is not None:
+            _crash_at_line(crash_at, sys.modules[type(bench.executor).__module__].__file__)
+        if None in writes.values():
+            bench.delete(writes)
+        else:
+            bench.index(document(id=id, text=text) for id, text in writes.items())
+        # Nothing is closed or flushed, so only what `commit` made durable is left.
+        os._exit(_CRASHED)
+
+    def compare(moment: str, in_doubt: _Writes) -> None:
+        with opened(executor := make(), workspace=context.workspace):
+            pairs = [(id, text) for id, text in read(executor)]
+        for id in ids:
+            found = [text for each, text in pairs if each == id]
+            right = {committed[id], in_doubt.get(id, committed[id])}
+            if len(found) > 1 or (found[0] if found else None) not in right:
+                wanted = " or ".join(sorted(repr(text) if text else "nothing" for text in right))
+                raise AssertionError(f"{moment}, {id!r} holds {found}, but should hold {wanted}")
+
+    with tempfile.TemporaryDirectory() as folder:
+        context = Context(type(make()).__name__, workspace=Path(folder))
+        for number in range(rounds):
+            call = "delete" if rng.random() < 0.3 else "index"
+            chosen = rng.sample(ids, rng.randint(1, 4))
+            writes = {id: f"{id} in round {number}" if call == "index" else None for id in chosen}
+            # Short methods and long ones both get crashes inside them.
+            _in_child(live, writes, rng.randrange(2 ** rng.randint(1, 8)))
+            compare(f"after a crash in `{call}` of {chosen}", writes)
+            _in_child(live, writes, None)
+            committed |= writes
+            compare(f"after `{call}` of {chosen} was repeated and committed", {})
+
+
+def _in_child(function: Callable[..., None], *arguments: object) -> None:
+    child = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    child.start()
+    child.join(_CALL_SECONDS)
+    code = child.exitcode
+    child.kill()
+    child.join()
+    if code != _CRASHED:
+        how = "hung" if code is None else "failed (see its output)"
+        raise AssertionError(f"the executor {how} on a write that a crash may have left half done")
+
+
+def _crash_at_line(count: int, file: str | None) -> None:
+    """End this process once it has run so many lines of a file."""
+
+    def trace(frame: FrameType, event: str, argument: object) -> Any:
+        nonlocal count
+        count -= event == "line"
+        if count < 0:
+            os._exit(_CRASHED)
+        return trace if frame.f_code.co_filename == file else None
+
+    sys.settrace(trace)

@@ -1,5 +1,6 @@
 import importlib
 import os
+import sqlite3
 import sys
 
 import pytest
@@ -69,3 +70,73 @@ def test_a_monkeypatch_reaches_the_workers(project, monkeypatch):
         docs = list(flow.map([Document(text="exit"), Document()], on_failure=failures.append))
     assert [doc.text for doc in docs] == [str(os.getpid())]
     assert "SystemExit" in str(failures[0])
+
+
+class Table(Executor):
+    def open(self, context):
+        self.db = sqlite3.connect(context.folder / "table.db")
+        self.db.execute("PRAGMA synchronous=OFF")
+        self.db.execute("CREATE TABLE IF NOT EXISTS docs (id, text)")
+
+    def index(self, docs):
+        self.delete([doc.id for doc in docs])
+        self.add(docs)
+
+    def add(self, docs):
+        for doc in docs:
+            self.db.execute("INSERT INTO docs VALUES (?, ?)", (doc.id, doc.text))
+
+    def delete(self, ids):
+        self.db.executemany("DELETE FROM docs WHERE id = ?", zip(ids))
+
+    def commit(self):
+        self.db.commit()
+
+    def close(self):
+        self.db.close()
+
+    def rows(self):
+        return self.db.execute("SELECT * FROM docs").fetchall()
+
+
+class Appends(Table):
+    index = Table.add
+
+
+class CommitsAtClose(Table):
+    def commit(self):
+        pass
+
+    def close(self):
+        self.db.commit()
+
+
+class CommitsHalfway(Table):
+    def add(self, docs):
+        self.db.commit()
+        super().add(docs)
+
+
+class CannotReplay(Table):
+    def delete(self, ids):
+        assert set(ids) <= dict(self.rows()).keys()
+
+
+def test_a_sound_store_passes_the_crash_and_replay_check():
+    reads = []
+    testing.check_crash_and_replay(Table, lambda table: reads.append(table.rows()) or reads[-1])
+    assert len(reads) == 60 and any(reads)
+
+
+@pytest.mark.parametrize(
+    ("store", "message"),
+    [
+        (Appends, r"holds \['doc.*', 'doc"),
+        (CommitsAtClose, r"repeated and committed, 'doc.' holds \[\]"),
+        (CommitsHalfway, r"after a crash in `index`.* holds \[\]"),
+        (CannotReplay, "the executor failed"),
+    ],
+)
+def test_the_crash_and_replay_check_finds_an_unsound_store(store, message):
+    with pytest.raises(AssertionError, match=message):
+        testing.check_crash_and_replay(store, store.rows)
