@@ -27,6 +27,9 @@ log = logging.getLogger("flowrt")
 
 TICK_SECONDS = 0.02
 MEMORY_CHECK_SECONDS = 0.1
+# A longer gap between events means that nothing could run: the machine was paused, or the log
+# was blocked. The rest of it counts against no deadline.
+MAX_GAP_SECONDS = 1.0
 # How long executors get for `close()`.
 CLOSE_SECONDS = 10.0
 
@@ -68,6 +71,7 @@ class Gateway:
         self._changed = threading.Condition()
         self._logs: dict[int, WorkerLog] = {}
         self._next_tick = self._next_memory_check = self._close_deadline = 0.0
+        self._last_event, self._paused_seconds = monotonic(), 0.0
         self._poller = zmq.Poller()
         self._thread = threading.Thread(target=self._run, name="flowrt-gateway", daemon=True)
         self._thread.start()
@@ -165,9 +169,13 @@ class Gateway:
             self._on_message(received[0], *received[1])
 
     def _handle(self, event: ev.Event) -> None:
+        now = monotonic()
+        if (gap := now - self._last_event) > MAX_GAP_SECONDS:
+            self._paused_seconds += gap - MAX_GAP_SECONDS
+        self._last_event = now
         # Kept between calls, so that no caller waits in vain if one of them raises.
         orders = self._orders
-        orders += self.core.handle(event, monotonic())
+        orders += self.core.handle(event, now - self._paused_seconds)
         while orders:
             order = orders.popleft()
             if type(order) is ev.Send:

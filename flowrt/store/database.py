@@ -10,6 +10,7 @@ from typing import Any
 from flowrt.errors import FatalError, WorkspaceError
 
 RESTORE = "Restore the whole workspace from a copy, or index into a new one."
+MAKE_ROOM = "Make room on the disk, and run this command again."
 
 # Under SQLite's oldest limit on bound parameters.
 _GROUP = 900
@@ -103,7 +104,7 @@ def _named(path: Path, error: sqlite3.DatabaseError) -> Exception:
     if garbled or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
         return WorkspaceError(f"{path} is damaged: {str(error)[:200]}. {RESTORE}")
     if name.startswith(("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHM")):
-        return FatalError(f"{path}: {error}. Make room on the disk, and run this command again.")
+        return FatalError(f"{path}: {error}. {MAKE_ROOM}")
     if isinstance(error, sqlite3.OperationalError):
         return FatalError(f"{path}: {error}")
     return ValueError(str(error))

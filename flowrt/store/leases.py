@@ -12,6 +12,7 @@ import sys
 import uuid
 from pathlib import Path
 
+from flowrt.errors import WorkspaceError
 from flowrt.store import forks
 
 NOTHING = sys.maxsize
@@ -21,10 +22,16 @@ FOLDER = "readers"
 class Lease:
     def __init__(self, workspace: Path) -> None:
         self._path = workspace / FOLDER / uuid.uuid4().hex
-        self._path.parent.mkdir(exist_ok=True)
         # It gets its real name only once it is locked, or it would pass for a dead reader's.
         draft = self._path.with_suffix(".new")
-        self._file = forks.keep_private(os.open(draft, os.O_CREAT | os.O_RDWR, 0o666))
+        try:
+            draft.parent.mkdir(exist_ok=True)
+            self._file = forks.keep_private(os.open(draft, os.O_CREAT | os.O_RDWR, 0o666))
+        except OSError as error:
+            raise WorkspaceError(
+                f"cannot write to {draft.parent}: {error.strerror}. A reader needs that, to keep "
+                "the writer from purging what it reads. Make the workspace writable, or copy it."
+            ) from None
         fcntl.flock(self._file, fcntl.LOCK_EX)
         draft.rename(self._path)
 

@@ -1,12 +1,13 @@
 """What a workspace is made of: its format, its stores and the encoders behind its vectors."""
 
+import errno
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flowrt.errors import WorkspaceError
-from flowrt.store.database import sync
+from flowrt.errors import RunError, WorkspaceError
+from flowrt.store.database import MAKE_ROOM, sync
 
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"
@@ -52,8 +53,13 @@ class Manifest:
 
     def write(self, workspace: Path) -> None:
         draft = workspace / f"{MANIFEST_FILE}.new"
-        draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
-        sync(draft)
+        try:
+            draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
+            sync(draft)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise RunError(f"{draft}: {error.strerror}. {MAKE_ROOM}") from error
+            raise
         draft.replace(workspace / MANIFEST_FILE)
         sync(workspace)
 

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -77,6 +78,20 @@ def test_a_killed_run_leaves_nothing_and_resumes(project, no_process_left, name,
     assert summary["pods"]["encode"]["done"] == 10
     assert list(stored(project.workspace).values()) == texts
     assert verify(project.workspace).problems == []
+
+
+def test_a_pause_of_the_whole_run_times_nothing_out(project):
+    flow = lone(project, settings={"request_size": 1}, timeout=4)
+    process = start_and_await_the_misfit(project, flow, ["wait"] * 4)
+    gateway = psutil.Process(process.pid)
+    family = [gateway, *gateway.children(recursive=True)]
+    for each in family:
+        each.suspend()
+    time.sleep(4.5)
+    for each in family:
+        each.resume()
+        time.sleep(0.05)
+    assert json.loads(process.communicate()[0])["pods"]["misfit"]["restarts"] == 0
 
 
 def test_a_serving_flow_outlives_its_workers_and_fork_server(project, no_process_left):
