@@ -56,8 +56,11 @@ def add_routes(router: APIRouter, service: Service) -> None:
 def _find(workspace: Path, key: Key, scope: stored.Filter | None) -> Response:
     with Catalog(workspace) as catalog:
         doc = catalog.document(key, media=True)
-        if scope and stored.hidden(catalog, [key], scope):
-            doc = None
+        if doc and scope:
+            is_hidden = stored.hidden(catalog, [key], scope)
+            # A write between the two looks must not lend its tags to the version before it.
+            entry = catalog.ledger.entries([key]).get(key)
+            doc = None if is_hidden or not entry or entry.version != doc.version else doc
     if doc and doc.mime_type.startswith(_KINDS):
         if isinstance(doc.blob, bytes):
             return _Blob(doc.blob, doc.mime_type, doc.version)

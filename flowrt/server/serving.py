@@ -15,6 +15,7 @@ from flowrt.flow import Flow
 from flowrt.server import logs
 from flowrt.server.access import TOKEN_VARIABLE, Access, Allowed, is_loopback, load_tokens
 from flowrt.server.app import make_app
+from flowrt.server.connections import Connection
 from flowrt.server.service import Served, Service
 from flowrt.spec.model import FlowSpec
 
@@ -61,7 +62,7 @@ def serve(
         config = uvicorn.Config(
             make_app(service, access, bool(tokens)),
             loop="uvloop",
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
