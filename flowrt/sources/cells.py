@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from functools import lru_cache, partial
@@ -31,14 +32,28 @@ _DAYS = (
     *("%b %d, %Y", "%B %d, %Y"),
 )
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_ACCOUNTING = re.compile(r"\((.+)\)|(.*\d)-")
+_CURRENCY = re.compile(r"(?:^|(?<=^[-+(]))([$€£¥₹]) ?|[ \xa0]?([$€£¥₹])$")
+_MISSING = frozenset({"n/a", "na", "nan", "null", "-", "#n/a", "#div/0!", "#value!", "#ref!"})
 _BOOLEANS = {"true": True, "false": False}
 _DECLARED_BOOLEANS = _BOOLEANS | {"yes": True, "no": False, "1": True, "0": False}
+
+
+def _bare(text: str) -> str:
+    """An amount as a plain number: `($1.50)` is `-1.50`."""
+    if len(text) > 40 or (text.isascii() and text[0].isdigit() and text[-1].isdigit()):
+        return text
+    text = _CURRENCY.sub("", text)
+    if max(text, default="") >= "\uff01":
+        text = unicodedata.normalize("NFKC", text)
+    negative = _ACCOUNTING.fullmatch(text)
+    return f"-{negative[1] or negative[2]}" if negative else text
 
 
 def decimal_mark(values: Iterable[str]) -> str | None:
     """The mark that some numbers show. `1,234` alone shows none, and `1,5` does."""
     shown = set()
-    for value in values:
+    for value in map(_bare, values):
         fitting = [mark for mark, number in _NUMBERS.items() if number.fullmatch(value)]
         if len(fitting) == 1:
             shown.update(fitting)
@@ -46,9 +61,11 @@ def decimal_mark(values: Iterable[str]) -> str | None:
 
 
 def is_numeric(values: Sequence[str]) -> bool:
-    """Whether a column is mostly numbers. One in which `1,2` stands beside `1,2,3` is not."""
-    digits = [value for value in values if any(map(str.isdigit, value[:30]))]
-    return all(any(n.fullmatch(value) for n in _NUMBERS.values()) for value in digits)
+    """Whether all of a column's figures are amounts of one kind. `1,2` beside `1,2,3` is none."""
+    figures = [value for value in values if any(map(str.isdigit, value[:30]))]
+    amounts = all(any(n.fullmatch(_bare(each)) for n in _NUMBERS.values()) for each in figures)
+    signs = (found[0].strip() for each in figures for found in _CURRENCY.finditer(each))
+    return bool(figures) and amounts and len(set(signs)) <= 1
 
 
 def converter(name: str, declared: str | None, values: Sequence[str], mark: str | None) -> Convert:
@@ -80,7 +97,7 @@ def _declared(name: str, kind: str, read: Callable[[str], Any], cell: Any) -> An
 
 
 def _declared_number(name: str, mark: str | None, text: str) -> float | None:
-    return _number(name, mark, re.sub(r"^0+(?=\d)", "", text))
+    return _number(name, mark, re.sub(r"^0+(?=\d)", "", _bare(text)))
 
 
 def _guess(name: str, mark: str | None, numeric: bool, day: str | None, cell: Any) -> Any:
@@ -92,9 +109,10 @@ def _guess(name: str, mark: str | None, numeric: bool, day: str | None, cell: An
     if _INTEGER.fullmatch(text):
         return int(text)
     is_plain = mark == "." and "," not in text and " " not in text
-    may_be_number = (numeric or is_plain) and not _CODE.fullmatch(text)
-    if may_be_number and (number := _number(name, mark, text)) is not None:
-        return number
+    if (numeric or is_plain) and not _CODE.fullmatch(text):
+        number = _number(name, mark, _bare(text) if numeric else text)
+        if number is not None or (numeric and text.lower() in _MISSING):
+            return number
     return _any_date(day, text) or _BOOLEANS.get(text.lower(), text)
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -9,7 +10,7 @@ import orjson
 
 from flowrt.errors import PermanentError
 from flowrt.sources import opening
-from flowrt.sources.formats import DOCUMENT_TYPES, MAX_TEXT_BYTES
+from flowrt.sources.formats import DOCUMENT_TYPES, MAX_HTML_NESTING, MAX_TEXT_BYTES
 from flowrt.sources.opening import Alive
 
 Parsed = tuple[str, dict[str, Any]]
@@ -18,6 +19,11 @@ _UNSEEN = ["script", "style", "noscript", "template", "svg", "head"]
 _PARAGRAPHS = (
     "p,div,h1,h2,h3,h4,h5,h6,pre,blockquote,table,ul,ol,dl,hr,section,article,header,footer,"
     "nav,aside,main,figure,figcaption,address,form,fieldset,details"
+)
+_CONTAINER = re.compile(
+    r"<(/?)(div|section|article|aside|nav|main|header|footer|blockquote|center|ul|ol|dl|table|pre|"
+    r"figure|details|fieldset)[\s>]",
+    re.IGNORECASE,
 )
 _LINES = "br,li,tr,dt,dd,option,summary,caption"
 # Private stand-ins for the breaks that must outlast the collapse of white space.
@@ -82,9 +88,22 @@ def _declared_charset(page: bytes) -> str | None:
     return None if name.startswith(("ascii", "utf")) or name == "iso8859-1" else name
 
 
+def _check_depth(markup: str) -> None:
+    """The time that a parser takes grows with the square of the depth."""
+    depths: Counter[str] = Counter()
+    depth = 0
+    for tag in _CONTAINER.finditer(markup):
+        name = tag[2].lower()
+        step = -bool(depths[name]) if tag[1] else 1
+        depths[name] += step
+        if (depth := depth + step) > MAX_HTML_NESTING:
+            raise PermanentError(f"its elements nest over {MAX_HTML_NESTING:,} deep")
+
+
 def _html(markup: str) -> Parsed:
     from selectolax.lexbor import LexborHTMLParser
 
+    _check_depth(markup)
     page = LexborHTMLParser(markup, scripting=True)
     tags: dict[str, Any] = {}
     for meta in page.css("meta[content]"):

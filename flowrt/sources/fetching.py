@@ -70,6 +70,8 @@ class _Call:
         plan = Plan((Stage(GATEWAY), Stage("read", (0,), pool)), returns=True)
         self.request = Request(plan, Batch.of(docs), self._done.put)
         self._gateway = gateway
+        is_built_in = pool in (DOCUMENTS, RECORDS)
+        self._setting = "the flow's `read_timeout`" if is_built_in else "the reader's `timeout`"
         gateway.submit(self.request)
 
     def wait(self) -> Iterator[None]:
@@ -86,7 +88,7 @@ class _Call:
         results = iter(self.request.results())
         for row in range(self.request.batch.size):
             if outcome := self.request.outcomes.get(row):
-                reason = outcome.reason.replace("the pod's `timeout`", "the flow's `read_timeout`")
+                reason = outcome.reason.replace("the pod's `timeout`", self._setting)
                 yield outcome._replace(pod="read", reason=reason)
             else:
                 yield next(results)

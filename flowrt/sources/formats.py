@@ -4,7 +4,10 @@ MAX_FILE_BYTES = 1 << 30
 # Of one document's text, and of the XML in an Office file, after decompression.
 MAX_TEXT_BYTES = 128 << 20
 MAX_RECORD_CHARACTERS = 32 << 20
+# How many times its own size a file may unpack to, once that is more than MAX_TEXT_BYTES.
+MAX_GROWTH = 200
 MAX_NESTING = 64
+MAX_HTML_NESTING = 5000
 MAX_READER_MEMORY = 3 << 30
 
 _OFFICE = "application/vnd.openxmlformats-officedocument"

@@ -1,7 +1,6 @@
 """A file's bytes or text, wherever it lies, within the limits."""
 
 import codecs
-import contextlib
 import gzip
 import io
 import os
@@ -13,7 +12,7 @@ from typing import IO, Any, NamedTuple
 import xxhash
 
 from flowrt.errors import PermanentError
-from flowrt.sources.formats import MAX_RECORD_CHARACTERS, MAX_TEXT_BYTES
+from flowrt.sources.formats import MAX_GROWTH, MAX_RECORD_CHARACTERS, MAX_TEXT_BYTES
 from flowrt.spec.decoding import encoding_of, is_utf8, is_wide
 
 Alive = Callable[[], None]
@@ -54,10 +53,29 @@ def _file_system(url: str, session: str) -> Any:
     return system
 
 
+def _check_growth(unpacked: int, packed: int) -> None:
+    if unpacked > max(MAX_TEXT_BYTES, MAX_GROWTH * packed):
+        raise PermanentError(
+            f"it unpacks to over {MAX_TEXT_BYTES >> 20} MiB and over {MAX_GROWTH} times its size"
+        )
+
+
+class _Gzip(gzip.GzipFile):
+    def read(self, size: int | None = -1) -> bytes:
+        return self._checked(super().read(size))
+
+    def read1(self, size: int = -1) -> bytes:
+        return self._checked(super().read1(size))
+
+    def _checked(self, data: bytes) -> bytes:
+        _check_growth(self.tell(), self.fileobj.tell())  # type: ignore[union-attr]
+        return data
+
+
 def decompressed(file: IO[bytes]) -> Any:
     is_gzip = file.read(2) == b"\x1f\x8b"
     file.seek(0)
-    return gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file
+    return _Gzip(fileobj=file, mode="rb") if is_gzip else file
 
 
 def read_whole(file: IO[bytes], limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -83,9 +101,9 @@ def decode(data: bytes, legacy: str | None) -> str:
         text = data.decode(encoding := encoding_of(data, legacy))
     except UnicodeDecodeError as error:
         raise PermanentError(f"byte {error.start:,} is not valid {encoding}") from None
-    if "\0" in text:
+    if text.count("\0") > 1 + len(text) // 100:
         raise PermanentError("it holds binary data, not text")
-    return unix_lines(text.removeprefix("\ufeff"))
+    return unix_lines(text.removeprefix("\ufeff").replace("\0", ""))
 
 
 def unix_lines(text: str) -> str:
@@ -132,15 +150,17 @@ def bounded_lines(stream: IO[str], alive: Alive) -> Iterator[str | None]:
             yield line
 
 
-def check_office_file(file: IO[bytes], limit: int = MAX_TEXT_BYTES) -> None:
+def check_office_file(file: IO[bytes]) -> None:
     """Refuse a bomb by its declared sizes, which zipfile holds each member to."""
     if file.read(4) == _COMPOUND_FILE:
         raise PermanentError(
             "it is encrypted, or in the format of Office 2003. Save it anew, without a password."
         )
-    with contextlib.closing(zipfile.ZipFile(file)) as archive:
+    with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
-    markup = sum(each.file_size for each in members if each.filename.endswith((".xml", ".rels")))
-    if markup > limit or sum(each.file_size for each in members) > 8 * limit:
-        raise too_large(limit)
+    _check_growth(sum(m.file_size for m in members), sum(m.compress_size for m in members))
+    # Sheets are streamed. All other markup is held in memory.
+    held = (each for each in members if not each.filename.startswith("xl/worksheets/"))
+    if sum(m.file_size for m in held if m.filename.endswith((".xml", ".rels"))) > MAX_TEXT_BYTES:
+        raise too_large(MAX_TEXT_BYTES)
     file.seek(0)

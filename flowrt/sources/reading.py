@@ -1,6 +1,7 @@
 """Inputs as a stream of writes, in order."""
 
 import itertools
+import logging
 import posixpath
 import sys
 from collections import Counter, defaultdict
@@ -22,6 +23,8 @@ from flowrt.sources.scratch import Scratch
 from flowrt.sources.selection import MOVE_BYTES, File, Selection
 from flowrt.spec.model import FlowSpec
 from flowrt.spec.schema import InputSpec
+
+log = logging.getLogger("flowrt")
 
 # None stands where the source is about to wait.
 Flowing = Iterator[Write | None]
@@ -114,6 +117,7 @@ class Reading:
                 self.scratch.push("work", [number, "stream", None])
                 continue
             selection = Selection(source, self._flow.spec, self._flow.shape, self._flow.workspace)
+            file = None
             for file in selection.files(self._side_table(source)):
                 if self._limit is not None and found >= self._limit:
                     break
@@ -122,6 +126,8 @@ class Reading:
                 elif self._wanted(file):
                     self._plan(number, file)
                     found += file.holds == "document"
+            if file is None:
+                log.warning("%s has no file to read", source.name)
         self._is_listed = not any(isinstance(each.place, Stream) for each in self.inputs)
 
     def _pass(self, number: int, id: str, passed: Passed) -> None:

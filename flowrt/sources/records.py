@@ -1,6 +1,7 @@
 """A record file as a stream of ids, texts and tags."""
 
 import itertools
+import re
 import string
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -157,7 +158,9 @@ def read_records(
     if type == "parquet":
         return from_objects(objects.parquet_objects(file, alive), layout)
     stream = opening.text_stream(file, spec.encoding, alive)
-    if type == "json":
+    is_list = type in ("jsonl", "ndjson") and re.match(r"\s*\[\s*\{", stream.read(200))
+    stream.seek(0)
+    if type == "json" or is_list:
         return from_objects(_unwrapped(objects.json_values(stream, alive), layout), layout)
     lines = opening.bounded_lines(stream, alive)
     if type in ("jsonl", "ndjson"):

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from flowrt.errors import PermanentError
 from flowrt.sources import opening
-from flowrt.sources.formats import MAX_RECORD_CHARACTERS, MAX_TEXT_BYTES
+from flowrt.sources.formats import MAX_RECORD_CHARACTERS
 from flowrt.sources.objects import TOO_LONG, BadRecord
 
 # A line number, and the row's cells. Rows with nothing in them are left out.
@@ -41,6 +41,9 @@ def csv_rows(
             break
     if sample and (hint := _EXCEL_HINT.fullmatch(sample[0])):
         delimiter, sample[0] = delimiter or hint[1], "\n"
+    if sample and sample[0].startswith("```"):
+        # A table that was pasted from a chat or a Markdown page.
+        sample = ["\n" if line.startswith("```") else line for line in sample]
     choices = delimiter or dict.fromkeys(usual + ",;\t|")
     dialects = [(each, csv.QUOTE_MINIMAL) for each in choices]
     if "\t" in choices:
@@ -111,7 +114,7 @@ def sheets(file: IO[bytes], alive: opening.Alive) -> dict[str, Iterator[Row]]:
 
     # They are about styles and extensions, which play no part here.
     warnings.filterwarnings("ignore", module="openpyxl")
-    opening.check_office_file(file, limit=32 * MAX_TEXT_BYTES)
+    opening.check_office_file(file)
     book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
     visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
     return {sheet.title: _sheet_rows(sheet, alive) for sheet in visible}

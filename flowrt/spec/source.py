@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,9 @@ from flowrt.spec.variables import Variables, retype
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_NESTING = 50
+
+# Text copied from a web page has no-break spaces in its indentation and after its keys.
+_PASTED_SPACE = re.compile(r"^[ \xa0-]*(?:[\w.]+:[ \xa0]+)?", re.MULTILINE)
 
 Model = TypeVar("Model", bound=BaseModel)
 Trail = tuple[str | int, ...]
@@ -85,6 +89,17 @@ def explain(errors: Sequence[Any]) -> str:
     return message.replace("Input should", "it should").replace("Value error, ", "")
 
 
+def _spaces(found: re.Match[str]) -> str:
+    return found[0].replace("\xa0", " ")
+
+
+def _cause(text: str, line: int) -> str:
+    written = "".join(text.splitlines()[line - 1 : line]).lstrip(" ")
+    if written.startswith("\t"):
+        return ". Indent with spaces, not tabs."
+    return ". Remove the Markdown fence." if written.startswith("```") else ""
+
+
 class Source:
     """Raises FlowError if the file is no YAML. Other mistakes go to `problems`."""
 
@@ -106,7 +121,9 @@ class Source:
                 raw = file.read(MAX_BYTES + 1)
             if len(raw) > MAX_BYTES:
                 raise self._refuse(1, f"a flow file may hold at most {MAX_BYTES >> 20} MiB")
-            self._loader = yaml.SafeLoader(raw.decode(encoding_of(raw)))
+            self._loader = yaml.SafeLoader(
+                text := _PASTED_SPACE.sub(_spaces, raw.decode(encoding_of(raw)))
+            )
             root = self._loader.get_single_node()
             return None if root is None else self._convert(root, ())
         except OSError as error:
@@ -115,7 +132,7 @@ class Source:
             raise self._refuse(1, "its encoding is unknown; save it as UTF-8") from None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise self._refuse(line, f"invalid YAML: {error.problem}") from None
+            raise self._refuse(line, f"invalid YAML: {error.problem}{_cause(text, line)}") from None
         except (yaml.YAMLError, ValueError) as error:
             raise self._refuse(1, f"invalid YAML: {str(error).splitlines()[0]}") from None
         except RecursionError:

@@ -98,6 +98,11 @@ def test_html_follows_its_declared_encoding(read):
     assert read("a.html", "<meta charset=koi8-r>Привет".encode("koi8-r"))[0].text == "Привет"
 
 
+def test_html_that_nests_without_end_is_refused(read):
+    assert "nest" in read("a.html", "<div>" * 500_000)[0]
+    assert read("a.html", "<div><p>a</div>" * 6000)[0].text.count("a") == 6000
+
+
 def test_pdf_pages_are_parted_by_form_feeds(read):
     [doc] = read("a.pdf", pdf("First page", "", "Third page"))
     assert doc.text.split("\f") == ["First page", "", "Third page"]

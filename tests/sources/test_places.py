@@ -120,6 +120,15 @@ def test_named_inputs_in_a_flow_however_it_is_saved(project, encoding):
             assert (write.input, write.doc.key, write.doc.text) == ("trees", ("wood", "1"), "ash")
 
 
+def test_a_pasted_flow(project):
+    assert (
+        Flow.load(project.write("a.yml", "pods:\n\xa0 -\xa0name:\xa0x\n")).spec.pods[0].name == "x"
+    )
+    for text, cause in (("pods:\n\t- name: x\n", "not tabs"), ("```yaml\npods: []\n```", "fence")):
+        with pytest.raises(FlowError, match=cause):
+            Flow.load(project.write("a.yml", text))
+
+
 def test_mistakes_in_inputs_and_readers_have_their_lines(project):
     flow = project.write(
         "flow.yml",

@@ -52,6 +52,9 @@ def plain(docs):
         ("windows.ndjson", LINES.encode("cp1252")),
         ("list.json", "\ufeff" + json.dumps(OBJECTS, indent=2)),
         ("lines.json", LINES),
+        ("list.jsonl", json.dumps(OBJECTS, indent=1)),
+        ("pasted.csv", f"```csv\n{CLEAN}```\n"),
+        ("amounts.csv", CLEAN.replace("1.5", "$1.50").replace(",20,", ",２０,")),
         ("wrapped.json", json.dumps({"count": 2, "items": OBJECTS})),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
@@ -137,6 +140,16 @@ def test_what_is_ambiguous_is_not_guessed(read):
 )
 def test_codes_stay_as_typed(read, cell):
     assert read("a.csv", f"text,code\nash,{cell}\n")[0].tags == {"code": cell}
+
+
+def test_amounts_are_numbers_unless_currencies_mix(read):
+    docs = read("a.csv", 'text,a,b\nx,"($1,200.50)",$5\ny,3-,€5\nz,n/a,5\n')
+    assert [(d.tags["a"], d.tags["b"]) for d in docs] == [(-1200.5, "$5"), (-3, "€5"), (None, 5)]
+
+
+def test_a_bomb_of_empty_lines_is_refused(read):
+    [failure] = read("a.jsonl.gz", gzip.compress(b"\n" * (1 << 20)) * 10_000)
+    assert "times its size" in failure
 
 
 def test_json_numbers_lose_no_digit(read):
