@@ -13,8 +13,8 @@ from flowrt_executors.models import ModelFiles, Precision, model_identity, open_
 
 DEFAULT_IMAGE_MODEL = "facebook/dinov2-small"
 
-# These were measured to find copies and similar clips as well on a smaller input.
-_SMALL_SIZES = {"dinov2-small": 112, "resnet-18": 128, "resnet-50": 128}
+# These were measured to find copies of a clip reliably from a smaller input than their own.
+_SMALL_SIZES = {DEFAULT_IMAGE_MODEL: 112, "microsoft/resnet-18": 128, "microsoft/resnet-50": 128}
 _OUTPUTS = ("embeds", "image_embeds", "text_embeds", "pooler_output", "last_hidden_state")
 
 
@@ -41,13 +41,13 @@ class ImageEncoder(Encoder):
     @classmethod
     def identity(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         model = arguments["model"]
-        size = arguments["size"] or _small_size(model)
+        size = arguments["size"] or _SMALL_SIZES.get(model)
         return {"model": model_identity(model)} | ({"size": size} if size else {})
 
     def open(self, context: Context) -> None:
         files, self.threads = self.files, context.threads
         config = files.config("preprocessor_config.json")
-        size = self.size or _small_size(files.model) or _trained_size(files)
+        size = self.size or _SMALL_SIZES.get(str(files.model)) or _trained_size(files)
         self.images = _Tower(files.onnx(self.precision, "image", size), self.threads)
         # A model's own ONNX file may take one size only.
         fixed = self.images.session.get_inputs()[0].shape[-1]
@@ -148,11 +148,6 @@ def _is_frame(blob: object) -> bool:
     if not isinstance(blob, np.ndarray):
         return False
     return blob.dtype == np.uint8 and blob.shape[2:] == (3,) and blob.size > 0
-
-
-def _small_size(model: str | Path) -> int | None:
-    # A folder's name says nothing of what it holds, and may change.
-    return None if isinstance(model, Path) else _SMALL_SIZES.get(Path(model).name)
 
 
 def _trained_size(files: ModelFiles) -> int:

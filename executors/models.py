@@ -44,7 +44,7 @@ class ModelFiles:
     """A hub model is downloaded once. After that it opens with no network and no hub client."""
 
     def __init__(self, model: str | Path) -> None:
-        self.model = model
+        self.model = _name_or_folder(model)
         self.name = Path(model).name
 
     def find(self, *names: str) -> Path | None:
@@ -123,6 +123,12 @@ class ModelFiles:
             raise FatalError(
                 f"the model {self.model} has no ONNX file, and making one needs the `vision` "
                 "extra: run `pip install '.[vision]'` in flowrt's folder"
+            )
+        modules = self.find("modules.json")
+        if modules and ".Dense" in modules.read_text():
+            raise FatalError(
+                f"the model {self.model} ends in a Dense layer, which flowrt does not run; "
+                "choose another model"
             )
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             draft = Path(scratch, "draft")
@@ -224,9 +230,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flowrt"
 
 
+def _name_or_folder(model: str | Path) -> str | Path:
+    """A flow hands over a folder as an absolute path, which no hub name is."""
+    return Path(model) if os.path.isabs(model) else model
+
+
 def model_identity(model: str | Path) -> str:
     """A hub model is known by its name, and a folder by its weights, so that it may move."""
-    if not isinstance(model, Path):
+    if not isinstance(model := _name_or_folder(model), Path):
         return model
     digest = xxhash.xxh3_64()
     for path in sorted([*model.rglob("*.onnx"), *model.glob("*.safetensors")]):

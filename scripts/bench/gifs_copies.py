@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import av
+import harness
 from PIL import Image, ImageSequence
 
 Frames = list[tuple[Image.Image, int]]
@@ -50,3 +51,17 @@ def as_gif(frames: Sequence[tuple[Image.Image, int]]) -> bytes:
     file = io.BytesIO()
     first.save(file, "GIF", save_all=True, append_images=rest, duration=delays, optimize=False)
     return file.getvalue()
+
+
+def queries(data: Path) -> dict[str, bytes]:
+    """An altered copy of each original, by its name. They are kept between runs."""
+    folder = harness.CACHE / "gif-copies"
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in originals(data):
+        if not (folder / path.name).exists():
+            (folder / path.name).write_bytes(altered(read_halved(path), random.Random(path.name)))
+    return {path.name: (folder / path.name).read_bytes() for path in originals(data)}
+
+
+def megabytes_in(folder: Path) -> float:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from media import distance, encoded, picture, write_video
 from PIL import Image
 
 from flowrt import Document, PermanentError
 from flowrt_executors.frame_segmenter import FrameSegmenter, MediaCopier
-from media import distance, encoded, picture, write_video
 
 CLIP = [picture(seed) for seed in range(40)]
 
@@ -89,8 +89,7 @@ def test_repeated_and_blank_frames_are_dropped():
     ("flag", "turn"),
     list(
         enumerate(
-            "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_90 TRANSVERSE "
-            "ROTATE_270".split(),
+            ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_90", "TRANSVERSE", "ROTATE_270"],
             start=2,
         )
     ),

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from media import encoded, picture
 from PIL import Image, ImageSequence
 
 from flowrt_executors.gif import Gif
-from media import encoded, picture
 
 COLOURS = {"r": (255, 0, 0), "g": (0, 255, 0), "b": (0, 0, 255), "k": (0, 0, 0)}
 LOOP = b"!\xff\x0bNETSCAPE2.0\x03\x01\0\0\0"
@@ -21,7 +21,9 @@ def tile(row, left=0, delay=10, disposal=1):
     packed = sum(code << 3 * n for n, code in enumerate(codes))
     data = packed.to_bytes((3 * len(codes) + 7) // 8, "little")
     control = struct.pack("<3sBHBx", b"!\xf9\x04", disposal << 2 | 1, delay, 3)
-    return control + struct.pack("<c4H3B", b",", left, 0, len(row), 1, 0, 2, len(data)) + data + b"\0"
+    return (
+        control + struct.pack("<c4H3B", b",", left, 0, len(row), 1, 0, 2, len(data)) + data + b"\0"
+    )
 
 
 def gif(*blocks, size=(3, 1)):

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+import tiny_models
+from media import picture, write_block_model
 from PIL import Image, ImageDraw
 
-import tiny_models
 from flowrt import Context, Document
 from flowrt_executors.image_encoder import ImageEncoder
-from media import picture, write_block_model
 
 
 def opened(*arguments, **options):

@@ -1,6 +1,6 @@
 import pytest
-
 import tiny_models
+
 from flowrt import Context, Document
 from flowrt_executors.reranker import CrossEncoderReranker
 
