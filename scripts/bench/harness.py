@@ -47,6 +47,7 @@ def isolate() -> None:
     unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     shell = ["bash", "-c", 'ip link set lo up && exec "$@"', "--"]
     environment = os.environ | _QUIET | {"FLOWRT_BENCH_ISOLATED": "1"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.stdout.flush()
     os.execvpe("unshare", [*unshare, *shell, sys.executable, *sys.argv], environment)
 
