@@ -1,5 +1,6 @@
 """Test an executor or a flow inside the test's own process. See docs/testing.md."""
 
+import asyncio
 import contextlib
 import multiprocessing
 import os
@@ -15,8 +16,9 @@ from typing import Any, TypeVar
 from flowrt.batch import Batch
 from flowrt.document import Document
 from flowrt.errors import DocumentError
-from flowrt.executor import Context, Executor
+from flowrt.executor import Called, Context, Executor
 from flowrt.flow import Flow, StrPath
+from flowrt.runtime.async_runner import AsyncRunner, finished
 from flowrt.runtime.runner import Runner
 from flowrt.runtime.thread_launcher import ThreadLauncher
 from flowrt.spec.loader import load_spec
@@ -37,10 +39,22 @@ class Bench:
 
     def __init__(self, executor: Executor, context: Context, batch_size: int | None = None) -> None:
         self.executor, self.context = executor, context
-        self._runner = Runner(executor, batch_size or executor.default_batch_size, context.alive)
+        self._loop, size = asyncio.Runner(), batch_size or executor.default_batch_size
+        if executor.is_async():
+            self._runner: Runner = AsyncRunner(executor, size, context)
+        else:
+            self._runner = Runner(executor, size, context.alive, context)
         if executor.overrides("index"):
             context.folder.mkdir(parents=True, exist_ok=True)
-        executor.open(context)
+        self._finish(executor.open(self._runner.context))
+
+    def close(self) -> None:
+        with contextlib.closing(self._runner), contextlib.closing(self._loop):
+            self._finish(self.executor.close())
+
+    def _finish(self, called: Called) -> None:
+        if self.executor.is_async():
+            self._loop.run(finished(called))
 
     def process(self, docs: Iterable[Document | str]) -> list[Document]:
         """The documents that come out. The first one that fails raises DocumentError."""
@@ -64,7 +78,10 @@ class Bench:
         ]
         results: list[Document] = []
         while docs:
-            [part] = self._runner.run(call, [Batch.of(docs)])
+            if isinstance(self._runner, AsyncRunner):
+                [part] = self._loop.run(self._runner.run_async(call, [Batch.of(docs)]))
+            else:
+                [part] = self._runner.run(call, [Batch.of(docs)])
             for row, (kind, reason, *_) in part.outcomes.items():
                 if kind != "dropped":
                     raise DocumentError(docs[row].id, self.context.pod, reason, kind == "permanent")
@@ -77,10 +94,18 @@ class Bench:
 def opened(executor: Executor, batch_size: int | None = None, **context: Any) -> Iterator[Bench]:
     """Open an executor for several calls. `context` sets fields of its Context."""
     with tempfile.TemporaryDirectory() as folder:
-        place = replace(Context(type(executor).__name__, workspace=Path(folder)), **context)
-        bench = Bench(executor, place, batch_size)
-        with contextlib.closing(executor):
+        place = replace(_context_of(executor, folder), **context)
+        with contextlib.closing(Bench(executor, place, batch_size)) as bench:
             yield bench
+
+
+def _context_of(executor: Executor, folder: str) -> Context:
+    return Context(
+        type(executor).__name__,
+        workspace=Path(folder),
+        batch_tokens=executor.default_batch_tokens,
+        batch_bytes=executor.default_batch_bytes,
+    )
 
 
 def run(executor: Executor, docs: Iterable[Document | str], **options: Any) -> list[Document]:
@@ -152,7 +177,7 @@ def check_crash_and_replay(
                 raise AssertionError(f"{moment}, {id!r} holds {found}, but should hold {wanted}")
 
     with tempfile.TemporaryDirectory() as folder:
-        context = Context(type(make()).__name__, workspace=Path(folder))
+        context = _context_of(make(), folder)
         for number in range(rounds):
             call = "delete" if rng.random() < 0.3 else "index"
             chosen = rng.sample(ids, rng.randint(1, 4))

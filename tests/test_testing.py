@@ -1,3 +1,4 @@
+import asyncio
 import importlib
 import os
 import sqlite3
@@ -29,6 +30,23 @@ def test_run_opens_processes_and_closes():
     assert given.tags == {}
     assert executor.closed and executor.context.shard == 2
     assert not executor.context.workspace.exists()
+
+
+class Awaiting(Executor):
+    async def open(self, context):
+        self.loop = asyncio.get_running_loop()
+
+    async def process(self, doc):
+        doc.text = await self.loop.run_in_executor(None, doc.text.upper)
+
+    async def close(self):
+        self.closed = self.loop is asyncio.get_running_loop()
+
+
+def test_an_async_executor_runs_on_one_event_loop():
+    executor = Awaiting()
+    assert [doc.text for doc in testing.run(executor, ["ash", "elm"])] == ["ASH", "ELM"]
+    assert executor.closed
 
 
 def test_a_failed_document_raises_with_its_id():

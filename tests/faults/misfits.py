@@ -1,5 +1,6 @@
 """Executors that misbehave in all the ways that users' code does."""
 
+import asyncio
 import ctypes
 import multiprocessing
 import os
@@ -59,6 +60,13 @@ class BatchMisfit(Misfit):
     def process_batch(self, docs):
         for doc in docs:
             self.process(doc)
+
+
+class AsyncMisfit(Misfit):
+    async def process(self, doc):
+        # Others are under way in the same worker when it acts.
+        await asyncio.sleep(0.005)
+        super().process(doc)
 
 
 class Parent(Misfit):

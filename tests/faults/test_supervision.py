@@ -8,7 +8,7 @@ from faults.flows import acted, docs, heal, index, indexing, lone, records, stor
 from flowrt import Document, DocumentError, Flow, Query, RunError
 
 
-@pytest.mark.parametrize("name", ["Misfit", "BatchMisfit"])
+@pytest.mark.parametrize("name", ["Misfit", "BatchMisfit", "AsyncMisfit"])
 def test_only_the_guilty_documents_fail(project, name):
     reasons = {
         "raise": "ValueError: no good (misfits.py:",
