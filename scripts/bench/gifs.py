@@ -2,7 +2,7 @@
 
     gifs.py accuracy|speed|memory DATA
 
-DATA holds the folders gifs, video, photos and formats/exif-orientation. It needs the `vision` extra.
+DATA holds gifs/, video/, photos/ and formats/exif-orientation/. It needs the `vision` extra.
 """
 
 import argparse

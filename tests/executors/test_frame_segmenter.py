@@ -87,12 +87,15 @@ def test_repeated_and_blank_frames_are_dropped():
 
 @pytest.mark.parametrize(
     ("flag", "turn"),
-    list(
-        enumerate(
-            ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_90", "TRANSVERSE", "ROTATE_270"],
-            start=2,
-        )
-    ),
+    [
+        (2, "FLIP_LEFT_RIGHT"),
+        (3, "ROTATE_180"),
+        (4, "FLIP_TOP_BOTTOM"),
+        (5, "TRANSPOSE"),
+        (6, "ROTATE_90"),
+        (7, "TRANSVERSE"),
+        (8, "ROTATE_270"),
+    ],
 )
 def test_a_photo_is_turned_as_its_exif_says(flag, turn):
     exif = Image.Exif()
