@@ -39,7 +39,8 @@ class GraphQLSink(Executor):
     """
 
     heavy = False
-    default_batch_size = 1
+    # Rows travel to the worker in groups, but each takes its own turn at the server.
+    default_batch_size = 16
     default_concurrency = 10
 
     def __init__(
@@ -99,11 +100,11 @@ class GraphQLSink(Executor):
     async def index(self, docs: list[Document]) -> None:
         if self._lacks_schema:
             await self._fetch_schema()
-        await together(self._write(doc, self.mutation) for doc in docs)
+        await self._write_all(docs, self.mutation)
 
     async def delete_documents(self, docs: list[Document]) -> None:
         if self.delete_mutation:
-            await together(self._write(doc, self.delete_mutation) for doc in docs)
+            await self._write_all(docs, self.delete_mutation)
             return
         for doc in docs:
             doc.fail("the row cannot be deleted, because the pod has no `delete_mutation`")
@@ -118,7 +119,15 @@ class GraphQLSink(Executor):
                     self.mutation.use_schema(graphql.build_client_schema(reply.json["data"]))
                 self._lacks_schema = False
 
-    async def _write(self, doc: Document, mutation: Mutation) -> None:
+    async def _write_all(self, docs: list[Document], mutation: Mutation) -> None:
+        assert self.receipts
+        keys = [codec.dumps(doc.key) for doc in docs]
+        last = self.receipts.get(keys)
+        await together(self._write(doc, mutation, k, last.get(k)) for doc, k in zip(docs, keys))
+
+    async def _write(
+        self, doc: Document, mutation: Mutation, key: bytes, last: bytes | None
+    ) -> None:
         assert self.receipts
         try:
             row = {"id": doc.id} | row_of(doc)
@@ -126,14 +135,14 @@ class GraphQLSink(Executor):
                 row["collection"] = doc.collection
             body = {"query": mutation.query, "variables": mutation.variables(row)}
             sent = encode_json([mutation is self.mutation, body["variables"]])
-            key, receipt = codec.dumps(doc.key), xxhash.xxh3_128_digest(self._destination + sent)
-            if (last := self.receipts.get([key]).get(key)) == receipt:
+            receipt = xxhash.xxh3_128_digest(self._destination + sent)
+            if last == receipt:
                 return
             if last:
                 # A call that fails may still change the row.
-                self.receipts.put([(key, b"")])
+                self.receipts.put(key, b"")
             _require_success(await self.remote.post(body, check=self._check))
-            self.receipts.put([(key, receipt)])
+            self.receipts.put(key, receipt)
         except RemoteError as error:
             doc.fail(error)
 

@@ -93,8 +93,8 @@ def _coerce(value: Any, kind: Any, place: str) -> Any:
     if graphql.is_list_type(kind) or graphql.is_input_object_type(kind):
         return _coerce_nested(value, kind, place)
     try:
-        if isinstance(value, str) and kind is graphql.GraphQLBoolean:
-            return _TRUTH[value.strip().lower()]
+        if kind is graphql.GraphQLBoolean:
+            return _TRUTH[str(value).strip().lower()]
         if isinstance(value, str) and kind in (graphql.GraphQLInt, graphql.GraphQLFloat):
             value = float(value)
             if not math.isfinite(value):

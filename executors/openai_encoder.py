@@ -31,7 +31,7 @@ class OpenAIEncoder(Encoder):
     """
 
     heavy = False
-    default_batch_size = 128
+    default_batch_size = 256
     default_batch_tokens = 100_000
     default_concurrency = 8
     tuning = frozenset({"url", "api_key_env", "requests_per_minute", "tokens_per_minute"})

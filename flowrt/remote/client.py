@@ -14,9 +14,10 @@ import orjson
 
 from flowrt.errors import FatalError, TransientError, UsageError
 from flowrt.executor import Context
-from flowrt.remote.pace import Pace, Ticket
+from flowrt.remote.pace import Pace
 from flowrt.remote.replies import RemoteError, Reply
 from flowrt.remote.secrets import hide, public_url, redact, split_credentials
+from flowrt.remote.turns import Turns
 
 FIRST_BACKOFF, MAX_BACKOFF = 0.5, 30.0
 MAX_RETRY_AFTER = 120.0
@@ -73,10 +74,8 @@ class Remote:
         calls, self.tokens_per_second = ((each or math.inf) / 60 / workers for each in budgets)
         self._pace = Pace(context.concurrency, calls, self.tokens_per_second)
         # Workers take turns from the start, so that together they make no burst.
-        self._first_call_delay = (
-            (context.shard * context.replicas + context.replica) / workers / calls
-        )
-        self._queue, self._ended = asyncio.Lock(), asyncio.Event()
+        place = context.shard * context.replicas + context.replica
+        self._turns = Turns(self._pace, first_delay=place / workers / calls)
         self._has_answered = False
         parts = urlsplit(self._url)
         direct = urllib.request.proxy_bypass(parts.netloc) or parts.hostname in _LOOPBACK
@@ -163,7 +162,7 @@ class Remote:
         tokens: float,
         check: Callable[[Reply], None] | None,
     ) -> Reply:
-        ticket = await self._turn(tokens)
+        ticket = await self._turns.take(tokens)
         accepted, refused_for = False, None
         try:
             reply = await self._exchange(method, path, body, params)
@@ -180,17 +179,7 @@ class Remote:
                 self._pace.end(ticket, monotonic(), accepted)
             else:
                 self._pace.refuse(ticket, monotonic(), refused_for)
-            self._ended.set()
-
-    async def _turn(self, tokens: float) -> Ticket:
-        async with self._queue:
-            if self._first_call_delay:
-                await asyncio.sleep(self._first_call_delay)
-                self._first_call_delay = 0.0
-            while wait := self._pace.wait(monotonic()):
-                self._ended.clear()
-                await (self._ended.wait() if wait == math.inf else asyncio.sleep(max(wait, 1e-3)))
-            return self._pace.start(monotonic(), tokens)
+            self._turns.admit()
 
     async def _exchange(
         self, method: str, path: str, body: bytes | None, params: Mapping[str, str] | None

@@ -15,12 +15,13 @@ from flowrt.transport.sockets import WorkerEnd
 def send_done(
     end: WorkerEnd, task: int, seconds: float, batches: Sequence[Batch], parts: Sequence[Part]
 ) -> None:
-    embedded = any(
-        part.batch and part.batch.has_embeddings() and not batch.has_embeddings()
-        for part, batch in zip(parts, batches)
-    )
-    ends = [[part.done, part.outcomes] for part in parts]
-    end.send([frames.DONE, task, seconds, embedded, ends], [part.batch for part in parts])
+    embedded, ends, changes = False, [], []
+    for (done, result, outcomes), given in zip(parts, batches):
+        if result and result is not given:
+            embedded = embedded or (result.has_embeddings() and not given.has_embeddings())
+        ends.append([done, outcomes])
+        changes.append(result and result.changes_from(given))
+    end.send([frames.DONE, task, seconds, embedded, ends], changes)
 
 
 def send_error(end: WorkerEnd, runner: Runner, task: int, error: Exception) -> None:

@@ -62,7 +62,7 @@ class PodCache:
                     twin.outcome = result.outcome
                     if not result.outcome:
                         _apply(changes[keys[doc]], twin)
-            self._shelf.put(changes.items())
+            self._shelf.put_all(changes.items())
 
         return [*keys, *unkeyed], run_and_keep
 

@@ -1,8 +1,12 @@
 import json
+import re
 
 import pytest
+from aiohttp import web
 
-from flowrt import Document, Flow, RunError
+from flowrt import Document, Flow, RunError, testing
+from mock_services import serving
+from support import ROOT
 
 PODS = """
 import asyncio, pathlib, time
@@ -146,3 +150,16 @@ def test_no_write_comes_between_another_and_its_commit(project):
     assert [line for line in lines if line.startswith("put 3 ")] == [
         f"put 3 {n}" for n in range(3, 50, 10)
     ]
+
+
+def test_the_executor_in_the_manual_runs_in_the_test_kit(monkeypatch):
+    async def label(request):
+        said = f"{request.headers['Authorization']} {(await request.json())['text']}"
+        return web.json_response({"label": said})
+
+    page, names = (ROOT / "docs/remote.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    monkeypatch.setenv("LABEL_KEY", "mine")
+    with serving(label) as url:
+        docs = testing.run(names["Label"](url), ["oak", "elm"])
+    assert [doc.tags["label"] for doc in docs] == ["Bearer mine oak", "Bearer mine elm"]
