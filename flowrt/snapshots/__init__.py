@@ -1,0 +1,1 @@
+"""Snapshots of a workspace, and new workspaces made from them. See docs/snapshots.md."""

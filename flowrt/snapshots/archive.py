@@ -1,0 +1,217 @@
+"""A snapshot's files, in a folder or at an fsspec URL: Parquet parts, and a manifest."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+from pydantic import BaseModel, Field, StringConstraints, field_validator
+
+from flowrt.errors import FlowrtError, RunError, UsageError
+from flowrt.snapshots import tables
+from flowrt.sources.places import without_secrets
+from flowrt.store.database import sync
+from flowrt.store.ledger import Entry
+from flowrt.store.manifest import Manifest
+
+FORMAT = 1
+MANIFEST_FILE = "snapshot.json"
+
+_BLOCK = 1 << 20
+# Floats and hashes hardly shrink, and trying takes most of the time.
+_INCOMPRESSIBLE = ("vector", "embedding", "digest", "content", "blob")
+
+
+class Part(BaseModel):
+    rows: int
+    bytes: int
+    sha256: str
+
+
+class Contents(BaseModel):
+    """The manifest. `source` is the stamp of the workspace's ledger."""
+
+    format: int = FORMAT
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    taken: str = Field(default_factory=lambda: f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}")
+    source: int
+    workspace: Manifest
+    documents: int = 0
+    last_version: int = 0
+    tables: dict[Annotated[str, StringConstraints(pattern=r"^\w+$")], list[Part]] = {}
+
+    @field_validator("workspace")
+    @classmethod
+    def _names_no_path(cls, manifest: Manifest) -> Manifest:
+        if any("/" in name or store.shards < 1 for name, store in manifest.stores.items()):
+            raise ValueError("an indexer has a wrong name or shard count")
+        return manifest
+
+
+def part_name(table: str, number: int) -> str:
+    return f"{table}/{number:06d}.parquet"
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+class _Place:
+    def __init__(self, address: str) -> None:
+        self.name = without_secrets(address) if "://" in address else address
+        with self._reaching(UsageError):
+            try:
+                self._system, root = url_to_fs(address)
+            except ImportError:
+                if re.match("s3a?://", address):
+                    raise UsageError("S3 needs an extra: pip install 'flowrt[s3]'") from None
+                raise
+        self._root = root.rstrip("/")
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    @contextlib.contextmanager
+    def _reaching(self, kind: type[FlowrtError] = RunError) -> Iterator[None]:
+        """Each file system has exceptions of its own."""
+        try:
+            yield
+        except FlowrtError:
+            raise
+        except Exception as error:
+            raise kind(f"{self.name}: {without_secrets(str(error) or repr(error))}") from error
+
+
+class Draft(_Place):
+    """A snapshot being written. It is one only once `finish` has written the manifest."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        self._tables: dict[str, list[Part]] = {}
+        with self._reaching(UsageError):
+            if self._system.isfile(self._root) or (
+                self._system.exists(self._root) and self._system.ls(self._root)
+            ):
+                raise UsageError(
+                    f"{self.name} is not empty, and a snapshot overwrites nothing. Name another."
+                )
+
+    def add(self, name: str, table: pa.Table) -> None:
+        parts, buffer = self._tables.setdefault(name, []), pa.BufferOutputStream()
+        pq.write_table(
+            table,
+            buffer,
+            compression={
+                each: "zstd" for each in table.column_names if each not in _INCOMPRESSIBLE
+            },
+            use_dictionary=["collection", "mime_type", "input", "file", "stamp"],
+            write_statistics=["collection", "id", "version"],
+            write_page_checksum=True,
+        )
+        data = buffer.getvalue().to_pybytes()
+        self._create(part_name(name, len(parts)), data)
+        parts.append(
+            Part(rows=len(table), bytes=len(data), sha256=hashlib.sha256(data).hexdigest())
+        )
+
+    def finish(self, contents: Contents) -> None:
+        contents.tables = self._tables
+        fields = contents.model_dump(mode="json")
+        text = json.dumps(fields | {"checksum": _checksum(fields)}, indent=1) + "\n"
+        self._create(MANIFEST_FILE, text.encode())
+
+    def _create(self, name: str, data: bytes) -> None:
+        path = self._path(name)
+        with self._reaching():
+            if not isinstance(self._system, LocalFileSystem):
+                self._system.pipe_file(path, data, mode="create")
+                return
+            os.makedirs(folder := Path(path).parent, exist_ok=True)
+            with open(path, "xb") as file:
+                file.write(data)
+            for each in (Path(path), folder, folder.parent):
+                sync(each)
+
+
+class Snapshot(_Place):
+    """Opening it checks every part, so that nothing is built from half a snapshot."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        with self._reaching(UsageError):
+            self.contents = self._read_manifest()
+            self.manifest = self.contents.workspace
+            self._names = tables.table_names(self.manifest.stores)
+            self._check_parts()
+
+    def _read_manifest(self) -> Contents:
+        try:
+            fields = json.loads(self._system.cat_file(self._path(MANIFEST_FILE)))
+            if fields["format"] > FORMAT:
+                raise UsageError(
+                    f"{self.name}/{MANIFEST_FILE} has format {fields['format']}, but this flowrt "
+                    f"reads only up to {FORMAT}. Upgrade flowrt."
+                )
+            if fields.pop("checksum") != _checksum(fields):
+                raise ValueError("its checksum differs")
+            return Contents.model_validate(fields)
+        except (FileNotFoundError, NotADirectoryError):
+            raise UsageError(
+                f"{self.name} has no {MANIFEST_FILE}: it is no snapshot, or one that was never "
+                "finished. Take one with `flowrt snapshot`."
+            ) from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise self._damaged(MANIFEST_FILE, f"is damaged: {error}") from None
+
+    def _damaged(self, name: str, problem: str) -> UsageError:
+        return UsageError(f"{self.name}/{name} {problem}. Use another copy of the snapshot.")
+
+    def _check_parts(self) -> None:
+        for table, parts in self.contents.tables.items():
+            for number, part in enumerate(parts):
+                name, digest = part_name(table, number), hashlib.sha256()
+                try:
+                    with self._system.open(self._path(name), "rb") as file:
+                        while block := file.read(_BLOCK):
+                            digest.update(block)
+                except FileNotFoundError:
+                    raise self._damaged(name, "is missing") from None
+                if digest.hexdigest() != part.sha256:
+                    raise self._damaged(name, "is damaged: its checksum differs")
+
+    def _read(self, table: str, number: int, columns: Sequence[str] | None = None) -> pa.Table:
+        path = self._path(part_name(table, number))
+        with self._reaching(), self._system.open(path, "rb", cache_type="none") as file:
+            part = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+            return part.read(columns, use_threads=False)
+
+    def rows(self, table: str, columns: Sequence[str] | None = None) -> Iterator[tuple[Any, ...]]:
+        for number in range(len(self.contents.tables[table])):
+            yield from tables.rows_of(self._read(table, number, columns))
+
+    def slices(self, stores: Sequence[str]) -> Iterator[tables.Slice]:
+        """It reads the parts of these stores, and no other's."""
+        for number in range(len(self.contents.tables["ledger"])):
+            rows = tables.rows_of(self._read("ledger", number))
+            records = {}
+            for store in stores:
+                own, chunks = self._names[store]
+                chunk_table = self._read(chunks, number) if chunks else None
+                records[store] = tables.records_of(self._read(own, number), chunk_table)
+            yield tables.Slice([(row[:2], Entry(*row[2:])) for row in rows], records)
+
+    def vectors(self, store: str, number: int) -> Iterator[tuple[int, bytes | None, bytes | None]]:
+        """The version, digest and vector of each chunk in one of `slices`."""
+        table = self._names[store][1]
+        assert table
+        return tables.rows_of(self._read(table, number, ["version", "digest", "vector"]))

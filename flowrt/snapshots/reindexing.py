@@ -1,0 +1,79 @@
+"""Run a snapshot's documents through a flow."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from time import monotonic
+
+from flowrt.errors import UsageError
+from flowrt.runtime.binding import Binding
+from flowrt.runtime.index_run import Report
+from flowrt.runtime.planner import is_indexer
+from flowrt.runtime.writer import content_hash
+from flowrt.runtime.writes import Write
+from flowrt.snapshots import origin, staging
+from flowrt.snapshots.archive import Snapshot
+from flowrt.snapshots.rebuilding import (
+    Rebuild,
+    carry_books,
+    document_store,
+    documents_in,
+    writes_of,
+)
+from flowrt.snapshots.restoring import copy_rows
+from flowrt.spec.model import FlowSpec
+from flowrt.store.manifest import Manifest
+
+
+def reindex(
+    snapshot: Snapshot,
+    spec: FlowSpec,
+    target: Path,
+    report: Report,
+    *,
+    replace: bool = False,
+    redo: bool = False,
+    on_start: Callable[[FlowSpec], None] = lambda spec: None,
+) -> None:
+    """After a crash it goes on where it was: the writer skips what is in place already."""
+    started, store = monotonic(), document_store(snapshot.manifest, snapshot.name)
+    if not any(pod.stateful and not pod.options.read_only for pod in spec.pods):
+        raise UsageError(f"{spec.path} stores nothing. Name an index flow.")
+    with staging.staged(target, snapshot.contents.id, replace) as folder:
+        if folder is None:
+            report.unchanged = snapshot.contents.documents
+        elif not redo and _changes_only_layout(snapshot, store, Binding(spec, folder)):
+            staging.clear(folder)
+            with Binding(spec, folder) as binding:
+                binding.open_for_writing()
+            manifest = Manifest.read(folder)
+            manifest.encoders = snapshot.manifest.encoders
+            copy_rows(snapshot, folder, manifest)
+            report.indexed = report.sent = report.received = snapshot.contents.documents
+        else:
+            with Rebuild(spec, folder, snapshot.manifest, reuse=not redo) as flow:
+                on_start(flow.spec)
+                flow.write(_writes(snapshot, store, flow.reused), report=report)
+            carry_books(folder, snapshot.rows("failures"), snapshot.rows("inputs"))
+            origin.note_snapshot(folder, snapshot)
+    report.seconds = monotonic() - started
+
+
+def _writes(snapshot: Snapshot, store: str, reused: list[str]) -> Iterator[Write]:
+    for number, piece in enumerate(snapshot.slices([store])):
+        vectors = chain.from_iterable([snapshot.vectors(name, number) for name in reused])
+        yield from writes_of(piece, store, vectors)
+
+
+def _changes_only_layout(snapshot: Snapshot, store: str, binding: Binding) -> bool:
+    """Whether this flow would call every document unchanged, so that its rows can be copied."""
+    if not (snapshot.contents.documents and all(map(is_indexer, binding.writers))):
+        return False
+    shape = binding.shape
+    return all(
+        entry.content == content_hash(doc, shape)
+        # A media file was indexed by reference, and got its bytes from a snapshot.
+        or (doc.uri and entry.content == content_hash(doc.copy(blob=None), shape))
+        for piece in snapshot.slices([store])
+        for _, entry, doc in documents_in(piece, store)
+    )

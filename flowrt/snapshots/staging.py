@@ -1,0 +1,90 @@
+"""A workspace is built in a hidden folder of its target, and moved up once it is whole."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from flowrt.errors import WorkspaceError
+from flowrt.store import leases
+from flowrt.store.database import sync
+from flowrt.store.manifest import MANIFEST_FILE
+from flowrt.store.shard import SHARD_FILE
+from flowrt.store.timeline import LEDGER_FILE
+from flowrt.store.workspace import WriteLock
+
+# The folder's name says how far it has come, so that any step can be taken up after a crash.
+_BUILDING, _BUILT, _MOVING = ".building", ".built", ".moving"
+_LOCK = "writer.lock"
+_NO_DATA = {_LOCK, "lost+found"}
+
+
+@contextlib.contextmanager
+def staged(target: Path, snapshot_id: str, replace: bool) -> Iterator[Path | None]:
+    """The folder to build in, with what an earlier try left there; None if that try was done."""
+    building, built, moving = (
+        target / f"{state}-{snapshot_id}" for state in (_BUILDING, _BUILT, _MOVING)
+    )
+    is_built = built.exists() or moving.exists()
+    if not is_built:
+        _check(target, building, replace)
+    with contextlib.closing(WriteLock(target)):
+        if is_built:
+            yield None
+        else:
+            _check(target, building, replace)
+            building.mkdir(exist_ok=True)
+            yield building
+            building.rename(built)
+            sync(target)
+        if built.exists():
+            (target / MANIFEST_FILE).unlink(missing_ok=True)
+            clear(target, keep=built.name)
+            built.rename(moving)
+            sync(target)
+        _move_up(moving, target)
+
+
+def _check(target: Path, building: Path, replace: bool) -> None:
+    names = {each.name for each in target.glob("*")} - _NO_DATA - {building.name}
+    if not names:
+        return
+    is_ours = all(name.startswith((_BUILDING, _BUILT, _MOVING)) for name in names)
+    is_workspace = MANIFEST_FILE in names and any(target.glob(f"*-0/{SHARD_FILE}"))
+    if not (is_ours or LEDGER_FILE in names or is_workspace):
+        raise WorkspaceError(f"{target} is neither empty nor a workspace. Name a new one with -w.")
+    if not replace:
+        raise WorkspaceError(
+            f"{target} is not empty. Name a new workspace with -w, or pass --replace to "
+            "delete all that it holds."
+        )
+    # This removes the leases of readers that have gone.
+    leases.oldest_held(target)
+    if any(not lease.suffix for lease in target.glob("readers/*")):
+        raise WorkspaceError(
+            f"{target} is being searched. Build a new workspace with -w, and switch to it with "
+            "`flowrt cutover`."
+        )
+
+
+def clear(folder: Path, keep: str = "") -> None:
+    for each in folder.iterdir():
+        if each.name not in {keep, *_NO_DATA}:
+            if each.is_dir() and not each.is_symlink():
+                shutil.rmtree(each)
+            else:
+                each.unlink()
+
+
+def _move_up(folder: Path, target: Path) -> None:
+    """With a ledger and no manifest, the target is refused by every other command."""
+    (folder / _LOCK).unlink(missing_ok=True)
+    for each in sorted(folder.iterdir(), key=lambda path: path.name != LEDGER_FILE):
+        if each.name != MANIFEST_FILE:
+            each.rename(target / each.name)
+    sync(target)
+    with contextlib.suppress(FileNotFoundError):
+        (folder / MANIFEST_FILE).rename(target / MANIFEST_FILE)
+    folder.rmdir()
+    sync(target)
+    sync(target.absolute().parent)
