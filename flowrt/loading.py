@@ -7,12 +7,13 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import ModuleType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 from flowrt.errors import UsageError, suggest
 from flowrt.executor import Executor
 
+_UNIONS = (Union, UnionType)
 _loaded: dict[tuple[Path, bytes], ModuleType] = {}
 
 
@@ -36,13 +37,23 @@ class Recipe:
         cls = load_class(self.module, self.name)
         arguments = dict(self.arguments)
         if self.typed:
-            from pydantic import TypeAdapter
-
             hints = parameters(cls)
-            for name in self.typed:
-                adapter = TypeAdapter(hints[name].annotation)
-                arguments[name] = adapter.validate_python(arguments[name])
+            arguments |= {n: _rebuild(hints[n].annotation, arguments[n]) for n in self.typed}
         return cls(**arguments)
+
+
+def takes_path(annotation: Any) -> bool:
+    return annotation is Path or (
+        get_origin(annotation) in _UNIONS and Path in get_args(annotation)
+    )
+
+
+def _rebuild(annotation: Any, plain: Any) -> Any:
+    if takes_path(annotation) and isinstance(plain, str):
+        return Path(plain)
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(annotation).validate_python(plain)
 
 
 def load_class(module: str, name: str) -> type[Executor]:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from flowrt.store.succession import current
+
 if TYPE_CHECKING:
     from flowrt.spec.model import FlowSpec
 
@@ -32,6 +34,10 @@ def _note_debug(ctx: click.Context, param: click.Parameter, debug: bool) -> None
     ctx.meta["debug"] = debug
 
 
+def _follow_cutover(ctx: click.Context, param: click.Parameter, workspace: Path) -> Path:
+    return current(workspace)
+
+
 def _parse_variables(
     ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]
 ) -> dict[str, str]:
@@ -53,6 +59,7 @@ def command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
                 type=click.Path(file_okay=False, path_type=Path),
                 default="workspace",
                 show_default=True,
+                callback=_follow_cutover,
                 help="The folder that holds the index.",
             ),
             click.Option(

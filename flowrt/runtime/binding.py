@@ -20,12 +20,16 @@ from flowrt.spec.model import FlowSpec, PodSpec
 from flowrt.store import workspace as ws
 from flowrt.store.indexer import Indexer
 from flowrt.store.manifest import MANIFEST_FILE, Identity, Manifest, StoreEntry
+from flowrt.store.succession import refuse_if_replaced
 
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|DSN|URL", re.IGNORECASE)
 
 
 class Binding(contextlib.ExitStack):
     """Opens the workspace only when an operation needs it, and holds the writer's lock."""
+
+    # Only undoing a cut-over writes to a workspace that has a successor.
+    may_be_replaced = False
 
     def __init__(self, spec: FlowSpec, workspace: Path) -> None:
         super().__init__()
@@ -43,6 +47,7 @@ class Binding(contextlib.ExitStack):
         self._threads = max(1, cores // max(1, sum(p.shards * p.replicas for p in heavy)))
         self.manifest: Manifest | None = None
         self.is_writing = False
+        self._variables = {k: v for k, v in spec.variables.items() if not _SECRET.search(k)}
 
     @property
     def shape(self) -> str:
@@ -89,15 +94,16 @@ class Binding(contextlib.ExitStack):
                 f"{blocked[0].place}: `{blocked[0].name}` is `read_only`, so this flow cannot "
                 "write. Use an index flow, or remove `read_only`."
             )
-        variables = {k: v for k, v in self.spec.variables.items() if not _SECRET.search(k)}
         wanted = Manifest(
             str(self.spec.path),
-            variables,
+            self._variables,
             {pod.name: self._store(pod, self._identities[pod.name]) for pod in self.indexers},
             self._declared_encoders() if self.indexers else [],
         )
         with contextlib.ExitStack() as lock:
             lock.callback(ws.WriteLock(self.workspace).close)
+            if not self.may_be_replaced:
+                refuse_if_replaced(self.workspace)
             pods = list(self._identities.values())
             self.manifest = ws.prepare_for_writing(self.workspace, wanted, pods)
             self.push(lock.pop_all())
@@ -110,6 +116,8 @@ class Binding(contextlib.ExitStack):
             self.open_for_writing()
             return
         manifest = Manifest.read(self.workspace)
+        # A message about a misfit names the commands that would rebuild with these.
+        manifest.variables |= self._variables
         for pod in self.indexers:
             assert pod.executor
             spelled = {"class", *pod.executor.recipe.arguments}

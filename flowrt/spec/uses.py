@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from flowrt.errors import FlowError, FlowrtError, describe, suggest
 from flowrt.executor import Executor
-from flowrt.loading import Recipe, executors_in, load_class, load_module, parameters
+from flowrt.loading import Recipe, executors_in, load_class, load_module, parameters, takes_path
 from flowrt.spec import dialect
 from flowrt.spec.model import ExecutorSpec
 from flowrt.spec.schema import ExecutorFile, Uses
@@ -164,11 +164,10 @@ def _bind(
 def _check(parameter: inspect.Parameter | None, value: Any, place: Place) -> Any:
     if parameter is None or parameter.annotation is parameter.empty:
         return value
-    kinds = get_args(parameter.annotation) or (parameter.annotation,)
-    if Path in kinds and isinstance(value, str):
+    if takes_path(parameter.annotation) and isinstance(value, str):
         # `str | Path` means a name or a path, whichever exists.
         path = place.path(value)
-        return path if str not in kinds or path.exists() else value
+        return path if str not in get_args(parameter.annotation) or path.exists() else value
     try:
         adapter = TypeAdapter(parameter.annotation, config=ConfigDict(coerce_numbers_to_str=True))
     except PydanticUserError:

@@ -18,6 +18,10 @@ OWN = """
                      colour: Colour = Colour.RED, size: tuple[int, int] = (1, 1)):
             self.given = dim, code, file, colour.name, size
 
+    class Either(Executor):
+        def __init__(self, model: str | Path):
+            self.model = model
+
     class Needy(Executor):
         def __init__(self, url: str): ...
 """
@@ -165,3 +169,10 @@ def test_the_fingerprint_follows_arguments_and_source_but_not_scale(project, loa
     project.write("own.py", OWN + "    # a comment\n")
     assert fingerprint() != plain
     assert fingerprint("version: 1") == versioned
+
+
+def test_a_name_or_a_path_is_a_path_if_it_exists(project, load):
+    pods = load("pods: [{uses: own.py:Either, with: {model: $M}}]", M="own.py").pods
+    assert pods[0].executor.recipe.build().model == project.folder / "own.py"
+    pods = load("pods: [{uses: own.py:Either, with: {model: $M}}]", M="hub/name").pods
+    assert pods[0].executor.recipe.build().model == "hub/name"
