@@ -3,6 +3,7 @@
 usage: search_data.py DATA
 """
 
+import json
 import re
 import sys
 from pathlib import Path
@@ -27,19 +28,41 @@ class Corpus(NamedTuple):
     query_vectors: np.ndarray
 
 
+def sentences(article: dict) -> list[str]:
+    found = (" ".join(each.split()) for each in re.split(r"(?<=[.!?])\s+|\n {4}", article["text"]))
+    return [each[:300] for each in found if len(each) >= 20]
+
+
 def load(data: Path) -> Corpus:
     articles = reuters(data)
-    sentences = (
-        " ".join(sentence.split())
-        for article in articles
-        for sentence in re.split(r"(?<=[.!?])\s+|\n {4}", article["text"])
-    )
-    texts = list(dict.fromkeys(each[:300] for each in sentences if len(each) >= 20))[:CHUNKS]
+    texts = list(dict.fromkeys(each for article in articles for each in sentences(article)))[
+        :CHUNKS
+    ]
     assert len(texts) == CHUNKS, len(texts)
     titles = sorted({each["title"].lower() for each in articles if each["title"].strip()})
     queries = np.random.default_rng(0).permutation(titles).tolist()
     query_vectors = _encoded("queries", queries[:QUERIES])
     return Corpus(texts, _encoded("sentences", texts), queries, query_vectors)
+
+
+def export(corpus: Corpus) -> None:
+    """The files that the peers read."""
+    if not (FOLDER / "texts.json").exists():
+        np.save(FOLDER / "vectors.npy", corpus.vectors)
+        np.save(FOLDER / "query_vectors.npy", corpus.query_vectors)
+        (FOLDER / "queries.json").write_text(json.dumps(corpus.queries))
+        (FOLDER / "texts.json").write_text(json.dumps(corpus.texts))
+
+
+def recall(found: list[list[int]], scores: np.ndarray) -> float:
+    """Of the top 10, given each query's exact scores. A tie with the tenth counts."""
+    hits = total = 0
+    for ids, exact in zip(found, scores):
+        wanted = np.sort(np.partition(exact, -10)[-10:])
+        wanted = wanted[np.isfinite(wanted)]
+        hits += int((exact[list(set(ids[:10]))] >= wanted[0] - 1e-6).sum())
+        total += len(wanted)
+    return hits / total
 
 
 def _encoded(name: str, texts: list[str]) -> np.ndarray:
