@@ -1,6 +1,9 @@
 """Stores whole documents, and fills them into the matches of a query."""
 
+from itertools import repeat
+
 from flowrt import Document, codec
+from flowrt.batch import Batch
 from flowrt.store.compaction import MAX_SEGMENT_SIZE
 from flowrt.store.indexer import Indexer
 from flowrt.store.shard import Record
@@ -13,13 +16,17 @@ class DocumentIndexer(Indexer):
     # A search needs no segment of this store, so each row is built only once.
     seal_size = MAX_SEGMENT_SIZE * 3 // 4
 
-    def record(self, doc: Document) -> Record:
-        has_media = doc.blob is not None or doc.embedding is not None
-        media = codec.dumps([doc.blob, doc.embedding]) if has_media else None
-        tags = codec.dumps(doc.tags)
-        return Record(
-            doc.version, doc.collection, doc.id, (), tags, doc.uri, doc.mime_type, doc.text, media
-        )
+    def records(self, docs: list[Document]) -> list[Record]:
+        # By column, since reading each field of each document would take longer than storing it.
+        column = Batch.of(docs).column
+        media = [
+            None if blob is None and embedding is None else codec.dumps([blob, embedding])
+            for blob, embedding in zip(column("blob"), column("embedding"))
+        ]
+        keys = map(column, ("version", "collection", "id"))
+        texts = map(column, ("uri", "mime_type", "text"))
+        rows = zip(*keys, repeat(()), map(codec.dumps, column("tags")), *texts, media)
+        return list(map(Record._make, rows))
 
     def search(self, docs: list[Document]) -> None:
         matches = [match for doc in docs for match in doc.matches]

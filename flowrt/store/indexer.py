@@ -9,6 +9,7 @@ from flowrt.document import Document
 from flowrt.errors import FatalError
 from flowrt.executor import Context, Executor
 from flowrt.store.compaction import BUSY_GROWTH, SEAL_SIZE, Compactor
+from flowrt.store.segment import without_cycle_collection
 from flowrt.store.shard import Record, Shard
 from flowrt.store.timeline import Timeline
 from flowrt.store.view import Views
@@ -43,14 +44,18 @@ class Indexer(Executor):
             self._lock = os.open(context.folder, os.O_RDONLY)
             fcntl.flock(self._lock, fcntl.LOCK_EX)
 
-    def index(self, docs: list[Document]) -> None:
+    def records(self, docs: list[Document]) -> list[Record]:
         records = []
         for doc in docs:
             try:
                 records.append(self.record(doc))
             except Exception as error:
                 doc.fail(error)
-        self.shard.add(records)
+        return records
+
+    def index(self, docs: list[Document]) -> None:
+        with without_cycle_collection():
+            self.shard.add(self.records(docs))
 
     def commit(self) -> None:
         self._upkeep(finishing=False)

@@ -1,5 +1,8 @@
 """An immutable index over a range of a shard's records. It is derived, so it can be rebuilt."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +20,18 @@ from flowrt.store.timeline import Numbers
 
 # With fewer vectors than this, or narrower ones, an exact scan is as quick as one of codes.
 MIN_CODED_VECTORS, MIN_CODED_WIDTH = 1024, 64
+
+
+@contextlib.contextmanager
+def without_cycle_collection() -> Iterator[None]:
+    """Rows by the thousand form no cycles, and the collector would walk them over and over."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def join_key(key: Key) -> bytes:
@@ -81,7 +96,7 @@ class Segment:
 
     @classmethod
     def build(cls, shard: Shard, first: int, last: int) -> "Segment":
-        with shard.db.transaction(write=False):
+        with shard.db.transaction(write=False), without_cycle_collection():
             arrays = _of_records(shard, first, last)
             arrays |= _of_chunks(shard, first, last, arrays)
         return cls(first, last, arrays)
