@@ -21,8 +21,6 @@ from flowrt.store.shard import Chunk, Record
 from flowrt.store.terms import Analyzer, Language
 from flowrt.store.view import View, narrowed
 
-# Up to about this many vectors in all shards, every search is exact.
-EXACT_VECTORS = 20_000
 # A search by a stored document uses at most this many of its vectors, evenly spaced.
 MAX_QUERY_VECTORS = 64
 # Squares of longer vectors would overflow a float32.
@@ -49,11 +47,8 @@ class ChunkIndexer(Indexer):
         self._clauses = lru_cache(64)(self.analyzer.clauses)
         self._stored = candidates.Stored(self.shard)
         self._width = 0
-        if context.read_only and not self._is_small(view := self.views.at(self.timeline.latest())):
-            dense.warm_up(view)
-
-    def _is_small(self, view: View) -> bool:
-        return sum(part.vectors for part in view) * self.context.shards <= EXACT_VECTORS
+        if context.read_only:
+            dense.warm_up(self.views.at(self.timeline.latest()), context.shards)
 
     def record(self, doc: Document) -> Record:
         chunks = [
@@ -171,18 +166,17 @@ class ChunkIndexer(Indexer):
         if names_stored_document(doc):
             lack = "has no vector" if is_stored else "is not in the index"
             raise PermanentError(f"the document that `id` names {lack}")
-        whole = self.views.at(doc.parameters["commit"])
-        view = narrowed(whole, query.filters, query.collection, doc.key if is_stored else None)
+        view = self.views.at(doc.parameters["commit"])
+        view = narrowed(view, query.filters, query.collection, doc.key if is_stored else None)
         uses_words = query.retrieval != "dense" and bool(doc.text)
         fuses = query.retrieval == "hybrid" and uses_words
         ranks_first = fuses or (query.sort and not query.sorts_all(doc))
         depth = doc.parameters["depth"] = max(query.end, least, FUSION_DEPTH if ranks_first else 0)
-        words = []
+        words, shards = [], self.context.shards
         if query.lists(doc):
             words = candidates.everything(view)
         elif uses_words:
-            shards = range(self.context.shards)
-            parts = [doc.parameters[f"terms:{self.context.pod}:{shard}"] for shard in shards]
+            parts = [doc.parameters[f"terms:{self.context.pod}:{n}"] for n in range(shards)]
             totals = [sum(column) for column in zip(*parts)]
             words = keyword.matching(view, self._clauses(doc.text), totals)
         if query.sort and query.sorts_all(doc):
@@ -191,11 +185,10 @@ class ChunkIndexer(Indexer):
             return [candidates.first_in_order(words, query.sort, depth)]
         found = [best(words, depth)]
         if query.retrieval != "keyword":
-            exact = self._is_small(whole)
             for chunk in leaves(doc):
                 if chunk.embedding is not None:
                     vector = self._checked(chunk.embedding, claim=False)
-                    found.append(dense.nearest(view, vector, self.metric, depth, exact))
+                    found.append(dense.nearest(view, vector, self.metric, depth, shards))
                 elif chunk is not doc:
                     found.append([])
         return found

@@ -21,7 +21,10 @@ _BLENDED, _NEIGHBOURS, _NEIGHBOUR_WEIGHT = 50, 5, 0.3
 
 
 def ranked(candidates: Iterable[Candidate]) -> Ranking:
-    return sorted(candidates, key=itemgetter(0, 1))
+    ranking = sorted(candidates, key=itemgetter(0))
+    if len(set(map(itemgetter(0), ranking))) < len(ranking):
+        ranking.sort(key=itemgetter(0, 1))
+    return ranking
 
 
 def read(

@@ -66,7 +66,7 @@ class Ranker(Executor):
         depth = doc.parameters.get("depth") or max(count, FUSION_DEPTH)
         lists = [fusion.ranked(found)[:depth] for found in by_chunk if found]
         dense = fusion.aggregate(lists, self.aggregate, depth) if lists else []
-        ranking = fusion.ranked(words)[:depth]
+        ranking = words[:depth]
         wanted = FUSION_DEPTH if query.sort else count
         if dense and ranking and query.retrieval == "hybrid":
             ranking = fusion.fuse(dense, ranking, self.keyword_weight, wanted)
@@ -79,7 +79,7 @@ class Ranker(Executor):
         return _in_tag_order(ranking, query.sort)[:count]
 
     def _candidates(self, doc: Document, query: Query) -> tuple[Ranking, list[Ranking]]:
-        """Takes them off the query: those for its words, and those for each of its chunks."""
+        """Takes them off the query: those for its words, ranked, and those for each of its chunks."""
         given = _Given(query.sort)
         words = given.take(doc)
         by_chunk = {("", n): given.take(chunk) for n, chunk in enumerate(doc.chunks)}
@@ -92,7 +92,9 @@ class Ranker(Executor):
             for number, rows in enumerate(others):
                 by_chunk.setdefault((pod, number), []).extend(from_rows(rows, self._shards[name]))
         # Two stores can find one document.
-        distinct = {each.key: each for each in reversed(fusion.ranked(words))}
+        distinct: dict[bytes, Candidate] = {}
+        for each in fusion.ranked(words):
+            distinct.setdefault(each.key, each)
         return list(distinct.values()), list(by_chunk.values())
 
 

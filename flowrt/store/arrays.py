@@ -70,6 +70,10 @@ class Strings:
     def __getitem__(self, index: int) -> bytes:
         return self._text[self._starts[index] : self._starts[index + 1]].tobytes()
 
+    def take(self, indexes: list[int]) -> list[bytes]:
+        text, starts = self._text, self._starts
+        return [text[starts[at] : starts[at + 1]].tobytes() for at in indexes]
+
     def span(self, string: bytes) -> tuple[int, int]:
         """The range that equals a string. If it is absent, an empty one where it would be."""
         at = bisect.bisect_left(self, string)

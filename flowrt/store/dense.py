@@ -17,6 +17,11 @@ from flowrt.store.view import Slice, View
 
 Metric = Literal["cosine", "dot", "euclidean"]
 
+# Up to this many vectors in all shards, every search is exact.
+EXACT_VECTORS = 20_000
+# Up to this many bytes of them, they may stay in memory. Beyond it, only their codes do.
+RESIDENT_BYTES = 256 << 20
+
 _BLOCK = 2048
 # Reading a vector from disk costs as much as scanning this many in place.
 _READ_COST = 16
@@ -27,8 +32,9 @@ _ROUNDING = 1e-6
 class _Scan:
     """One slice's part in a search. `rows` have been scored, and `scores` are theirs."""
 
-    def __init__(self, part: Slice, query: Vector, metric: Metric) -> None:
+    def __init__(self, part: Slice, query: Vector, metric: Metric, resident: bool) -> None:
         self.part, self.segment, self.query, self.metric = part, part.segment, query, metric
+        self.read = part.segment.vectors.__getitem__ if resident else part.segment.read_vectors
         self.rows: Numbers = np.zeros(0, np.int64)
         self.scores: Scores = np.zeros(0, np.float32)
         # The rows that the codes propose, best first, of which the first `taken` are scored.
@@ -51,7 +57,7 @@ class _Scan:
         if self.all_scores is not None:
             return self.all_scores[rows]
         if len(rows) <= _BLOCK:
-            return self.score(self.segment.read_vectors(rows))
+            return self.score(self.read(rows))
         blocks = range(0, len(rows), _BLOCK)
         return np.concatenate([self.score_rows(rows[at : at + _BLOCK]) for at in blocks])
 
@@ -118,18 +124,24 @@ class _Scan:
         return best_passages(counts, segment.vector_rowids[rows], self.score_rows(rows), -np.inf)
 
 
-def warm_up(view: View) -> None:
+def _in_all_shards(view: View, shards: int) -> int:
+    return shards * sum([len(part.segment.vectors) for part in view])
+
+
+def warm_up(view: View, shards: int = 1) -> None:
     """Load the codes now, so that the first query does not wait for them."""
     for part in view:
-        if part.segment.has_codes:
+        if part.segment.has_codes and _in_all_shards(view, shards) > EXACT_VECTORS:
             _ = part.segment.codes
 
 
-def nearest(view: View, query: Vector, metric: Metric, depth: int, exact: bool) -> list[Hits]:
+def nearest(view: View, query: Vector, metric: Metric, depth: int, shards: int = 1) -> list[Hits]:
     """Under `cosine`, all vectors have unit length. Scores do not depend on the layout."""
-    scans = [_Scan(part, query, metric) for part in view if part.vectors]
+    total = _in_all_shards(view, shards)
+    resident = total * query.nbytes <= RESIDENT_BYTES
+    scans = [_Scan(part, query, metric, resident) for part in view if part.vectors]
     for scan in scans:
-        if exact or not scan.segment.has_codes:
+        if total <= EXACT_VECTORS or not scan.segment.has_codes:
             scan.score_all()
         else:
             scan.propose(192 + 8 * depth)

@@ -85,10 +85,10 @@ class Segment:
         return bool((np.diff(self.vector_starts) == 1).all())
 
     def keys_of(self, documents: NDArray[Any]) -> list[bytes]:
-        return list(map(self.keys.__getitem__, self.key_ranks[documents].tolist()))
+        return self.keys.take(self.key_ranks[documents].tolist())
 
     def read_vectors(self, rows: Numbers) -> Vector:
-        """Where there are codes, only they stay in memory."""
+        """Without making them resident, if there are codes to scan in their place."""
         if self.has_codes and isinstance(self.arrays, MappedArrays):
             return self.arrays.read("vectors", rows.tolist(), [1] * len(rows))
         vectors: Vector = self.vectors[rows]

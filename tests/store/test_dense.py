@@ -40,7 +40,8 @@ def view_of(folder, documents):
 
 
 def top(view, query, metric, depth, exact):
-    found = dense.nearest(view, query, metric, depth, exact)
+    # As one of very many shards, it scans codes and reads vectors from disk.
+    found = dense.nearest(view, query, metric, depth, shards=1 if exact else 10_000)
     rows = [
         (-score, int(hits.segment.positions[document]) - 1, passages)
         for hits in found

@@ -30,7 +30,7 @@ dense.warm_up(view)
 
 
 def search(query):
-    rows = candidates.rows_of(dense.nearest(view, query, "cosine", 10, exact=False), None)
+    rows = candidates.rows_of(dense.nearest(view, query, "cosine", 10), None)
     return [split_key(row[1])[1] for row in sorted(rows)[:10]]
 
 
