@@ -15,6 +15,7 @@ from flowrt.store.ledger import Failure, Ledger
 from flowrt.store.manifest import FORMAT, Manifest, spell
 from flowrt.store.segment import split_key
 from flowrt.store.shard import Shard
+from flowrt.store.soundness import check_shards
 from flowrt.store.timeline import ReadPoints, Timeline
 from flowrt.store.view import Views, narrowed
 from flowrt.store.workspace import shard_folders
@@ -27,6 +28,8 @@ class Catalog(contextlib.ExitStack):
         super().__init__()
         self.workspace = workspace
         self.manifest = Manifest.read(workspace)
+        for name, store in self.manifest.stores.items():
+            check_shards(workspace, shard_folders(workspace, name, store))
         with contextlib.ExitStack() as opened:
             self.commit = opened.enter_context(contextlib.closing(ReadPoints(workspace))).pin()
             self.ledger = opened.enter_context(contextlib.closing(Ledger(workspace)))

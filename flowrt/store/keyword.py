@@ -43,13 +43,16 @@ def matching(view: View, clauses: Sequence[Clause], totals: Sequence[int]) -> li
 def _literal_shares(
     clauses: Sequence[Clause], frequencies: Sequence[int], weights: Sequence[float]
 ) -> dict[int, float]:
-    """How much of the query each rare, literal clause stands for. Half its weight is all."""
+    """How far each rare, literal clause stands for the whole query.
+
+    With half of the query's weight it does fully. One among many words hardly does.
+    """
     shares = {}
     for index, (clause, frequency) in enumerate(zip(clauses, frequencies)):
         if 0 < frequency <= _RARE[clause.literal]:
             own = set(clause.terms)
             held = sum(w for each, w in zip(clauses, weights) if own.issuperset(each.terms))
-            shares[index] = 1.0 if clause.literal == "quoted" else 2 * held / sum(weights)
+            shares[index] = 1.0 if clause.literal == "quoted" else (2 * held / sum(weights)) ** 3
     return shares
 
 

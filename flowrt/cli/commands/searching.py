@@ -97,7 +97,9 @@ def query(
         click.echo(
             f"{rank:>3}. {match.score:.3f}  {click.style(plain(match.id), bold=True)}{title}"
         )
-        if passage := (match.chunks or [match])[0].text:
+        best = (match.chunks or [match])[0]
+        place = ", ".join(f"{name} {value}" for name, value in best.tags.items())
+        if passage := best.text or place:
             click.echo(f"     {excerpt(passage)}")
     if not answers[0].matches:
         click.echo("no matches")
@@ -117,7 +119,11 @@ def _read(flow: "Flow", file: str) -> "Document":
         raise UsageError(f"--file must hold one document, and {file} does not")
     if unreadable := writes[0].unreadable:
         raise UsageError(f"{file} cannot be read: {unreadable.reason}")
-    return writes[0].doc.copy(id="")
+    doc = writes[0].doc.copy(id="")
+    # Media are indexed by reference, and a query's `uri` is never read.
+    if doc.mime_type.startswith(("image/", "video/")):
+        doc.blob = Path(file).read_bytes()
+    return doc
 
 
 @command("eval")
