@@ -17,6 +17,7 @@ from flowrt.server.access import TOKEN_VARIABLE, Access, Allowed, is_loopback, l
 from flowrt.server.app import make_app
 from flowrt.server.connections import Connection
 from flowrt.server.service import Served, Service
+from flowrt.server.switching import Loaders, Switcher
 from flowrt.spec.model import FlowSpec
 
 log = logging.getLogger("flowrt.server")
@@ -41,8 +42,13 @@ class Settings:
 
 
 def serve(
-    query: FlowSpec | None, index: FlowSpec | None, workspace: Path, settings: Settings
+    query: FlowSpec | None,
+    index: FlowSpec | None,
+    workspace: Path,
+    settings: Settings,
+    loaders: Loaders = lambda workspace: (),
 ) -> None:
+    """`loaders` give the query flow of the workspace that takes over in a cut-over."""
     logs.set_up(as_json=settings.log_format == "json")
     tokens = load_tokens(settings.tokens)
     access = Access(tokens, Allowed(settings.allow_host, settings.allow_origin), settings.host)
@@ -74,17 +80,24 @@ def serve(
         )
         # A full collection would otherwise walk every imported module in the middle of a query.
         gc.freeze()
-        _Server(config, service, _url(listener)).run([listener])
+        switcher = stack.enter_context(
+            contextlib.closing(Switcher(service, loaders, settings.queue))
+        )
+        _Server(config, service, _url(listener), switcher).run([listener])
         if service.error:
             raise service.error
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, url: str) -> None:
+    def __init__(
+        self, config: uvicorn.Config, service: Service, url: str, switcher: Switcher
+    ) -> None:
         super().__init__(config)
+        self._switcher = switcher
         self._service, self._url, self._announced = service, url, False
 
     async def on_tick(self, counter: int) -> bool:
+        self._switcher.tick()
         if not self._announced and self._service.is_ready:
             self._announced = True
             only = "" if self._service.queries else " (writes only: there is no query flow)"

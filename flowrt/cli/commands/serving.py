@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from flowrt.cli.options import command, query_spec, variables_option
 from flowrt.errors import FlowrtError, UsageError
 
 if TYPE_CHECKING:
+    from flowrt.server.switching import Loaders
     from flowrt.spec.model import FlowSpec
 
 _OPTIONS = [
@@ -70,7 +72,14 @@ def _server_options(function: Callable[..., Any]) -> Callable[..., Any]:
 @_server_options
 def search(flow: str | None, variables: dict[str, str], workspace: Path, **settings: Any) -> None:
     """Serve queries and the search page over HTTP, read-only."""
-    _serve(query_spec(flow, workspace, variables), None, workspace, settings)
+    from flowrt.store.manifest import Manifest
+
+    def loaders(new: Path) -> list[Callable[[], "FlowSpec"]]:
+        """After a cut-over: the flow as it was started if that fits, else the new one's own."""
+        ways = [(flow, variables), (flow, variables | Manifest.read(new).variables), (None, {})]
+        return [partial(query_spec, path, new, values) for path, values in ways]
+
+    _serve(query_spec(flow, workspace, variables), None, workspace, settings, loaders)
 
 
 @command("serve")
@@ -93,13 +102,17 @@ def serve(
 
 
 def _serve(
-    query: "FlowSpec | None", index: "FlowSpec | None", workspace: Path, settings: dict[str, Any]
+    query: "FlowSpec | None",
+    index: "FlowSpec | None",
+    workspace: Path,
+    settings: dict[str, Any],
+    loaders: "Loaders" = lambda workspace: (),
 ) -> None:
     from flowrt.cli import INTERRUPTED
     from flowrt.server import serving
 
     try:
-        serving.serve(query, index, workspace, serving.Settings(**settings))
+        serving.serve(query, index, workspace, serving.Settings(**settings), loaders)
     except (KeyboardInterrupt, FlowrtError) as error:
         if settings["log_format"] != "json":
             raise

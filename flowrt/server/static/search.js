@@ -72,6 +72,7 @@ async function search(state, file, signal) {
     card(match, offset + n + 1, terms, {
       similar: () => {
         const example = { title: titleOf(match), uri: match.uri, mimeType: match.mimeType };
+        if (form.retrieval.value === "keyword") form.retrieval.value = "hybrid";
         go({ ...ONLY_TEXT, q: "", like: match.id, in: match.collection, example });
         focusResults();
       },
@@ -155,6 +156,8 @@ function searchByFile(file, event) {
   event.preventDefault();
   const number = Date.now();
   files.set(number, Object.assign(file, { preview: URL.createObjectURL(file) }));
+  // A picture has no words to match.
+  if (isMedia(file.type) && form.retrieval.value === "keyword") form.retrieval.value = "hybrid";
   go({ ...ONLY_TEXT, q: "", file: number });
 }
 
