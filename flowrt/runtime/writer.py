@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
+import msgpack
 import xxhash
 
 from flowrt import codec
 from flowrt.batch import Batch
-from flowrt.document import Document, Outcome
+from flowrt.document import Document, Key, Outcome
 from flowrt.errors import FlowrtError, RunError
 from flowrt.routing.order import KeyOrder
 from flowrt.routing.plan import Plan
@@ -27,6 +28,9 @@ from flowrt.store.ledger import Changes, Entry, Failure, Ledger
 log = logging.getLogger("flowrt")
 
 MAX_ID_BYTES = 4096
+
+_CREATED, _UPDATED = Result("indexed"), Result("indexed", existed=True)
+_UNCHANGED = Result("unchanged", existed=True)
 
 
 @dataclass(eq=False)
@@ -50,10 +54,11 @@ class _Job:
     submission: Submission
     index: int
     write: Write
-    content: bytes = b""
+    key: Key
+    content: bytes
+    outcome: Outcome | None
     before: Entry | None = None
     version: int = 0
-    outcome: Outcome | None = None
     had_failed: bool = False
 
 
@@ -64,12 +69,13 @@ class Writer:
         self, ledger: Ledger, gateway: Gateway, plans: Callable[[Operation, bool], Plan], shape: str
     ) -> None:
         """`plans` takes an operation, and whether its work is to be done afresh."""
-        self._ledger, self._gateway, self._plans, self._shape = ledger, gateway, plans, shape
+        self._ledger, self._gateway, self._plans = ledger, gateway, plans
         self._order: KeyOrder[_Job] = KeyOrder()
         self._inbox: SimpleQueue[Submission | tuple[Request, list[_Job]] | None] = SimpleQueue()
         self._open: set[Submission] = set()
         # The lowest version of each request in flight.
         self._first_versions: dict[Request, int] = {}
+        self._hash = content_hasher(shape)
         self._changes = Changes()
         self._ended: list[tuple[_Job, Result]] = []
         self._error: FlowrtError | None = None
@@ -116,7 +122,7 @@ class Writer:
         for message in messages:
             if isinstance(message, Submission):
                 jobs = [self._job(message, index) for index in range(message.left)]
-                self._admit([job for job in jobs if self._order.enter(job.write.doc.key, job)])
+                self._admit([job for job in jobs if self._order.enter(job.key, job)])
             elif message and message[0].error:
                 error = message[0].error
             elif message:
@@ -128,25 +134,24 @@ class Writer:
 
     def _job(self, submission: Submission, index: int) -> _Job:
         write = submission.writes[index]
-        job, doc = _Job(submission, index, write, outcome=write.unreadable), write.doc
+        doc, content = write.doc, b""
         try:
             if write.action == "index":
-                job.content = content_hash(doc, self._shape)
+                content = self._hash(doc)
                 if not doc.id:
                     doc_id = xxhash.xxh3_64_hexdigest(codec.dumps(_content(doc)))
                     doc = write.doc = doc.copy(id=doc_id)
-            if len(doc.id.encode()) + len(doc.collection.encode()) > MAX_ID_BYTES:
+            if len((doc.id + doc.collection).encode()) > MAX_ID_BYTES:
                 raise ValueError(f"an id may hold at most {MAX_ID_BYTES} bytes")
         except (TypeError, ValueError, AttributeError) as error:
-            job.outcome = Outcome("failed", _printable(error), "gateway")
             doc_id = _printable(doc.id or write.origin or "(no id)")[: MAX_ID_BYTES // 8]
-            write.doc = Document(id=doc_id, collection=_printable(doc.collection)[:100])
-            write.unreadable = job.outcome
-        return job
+            doc = write.doc = Document(id=doc_id, collection=_printable(doc.collection)[:100])
+            write.unreadable = Outcome("failed", _printable(error), "gateway")
+        return _Job(submission, index, write, (doc.collection, doc.id), content, write.unreadable)
 
     def _admit(self, jobs: list[_Job]) -> None:
         """Start jobs whose keys have no other write in flight."""
-        keys = [job.write.doc.key for job in jobs]
+        keys = [job.key for job in jobs]
         entries, failures = self._ledger.entries(keys), self._ledger.failures_of(keys)
         to_index, to_delete = [], []
         for job, key in zip(jobs, keys):
@@ -168,7 +173,7 @@ class Writer:
             elif before and before.content == job.content and not redo:
                 if write.input and (entry := _entry(job, before.version)) != before:
                     self._changes.entries.append((key, entry))
-                self._end(job, Result("unchanged", existed=True))
+                self._end(job, _UNCHANGED)
             else:
                 to_index.append(job)
         self._send("index", self._numbered(to_index))
@@ -215,7 +220,7 @@ class Writer:
 
     def _record(self, job: _Job) -> None:
         write, outcome, changes = job.write, job.outcome, self._changes
-        key, old = write.doc.key, job.before.version if job.before else 0
+        key, old = job.key, job.before.version if job.before else 0
         if outcome and outcome.kind != "dropped":
             payload = None if write.unreadable else codec.dumps(_content(write.doc))
             permanent = outcome.kind == "permanent"
@@ -237,11 +242,11 @@ class Writer:
         else:
             changes.entries.append((key, _entry(job, job.version)))
             changes.born.append(job.version)
-            self._end(job, Result("indexed", existed=bool(old)))
+            self._end(job, _UPDATED if old else _CREATED)
 
     def _end(self, job: _Job, result: Result) -> None:
         if job.had_failed and result.status != "failed":
-            self._changes.cleared.append(job.write.doc.key)
+            self._changes.cleared.append(job.key)
         self._ended.append((job, result))
 
     def _publish(self) -> None:
@@ -251,7 +256,7 @@ class Writer:
         for job, result in ended:
             job.submission.results[job.index] = result
             job.submission.left -= 1
-            if successor := self._order.leave(job.write.doc.key):
+            if successor := self._order.leave(job.key):
                 following.append(successor)
         if following:
             self._admit(following)
@@ -267,13 +272,15 @@ def _withdraws(job: _Job) -> bool:
     return bool(job.outcome and job.outcome.kind == "dropped" and job.before and job.before.version)
 
 
-def content_hash(doc: Document, shape: str) -> bytes:
-    """Equal hashes mean that a write would change nothing."""
-    return xxhash.xxh3_128_digest(codec.dumps([shape, _content(doc)]))
+def content_hasher(shape: str) -> Callable[[Document], bytes]:
+    """Equal hashes mean that a write would change nothing. Use each hasher in one thread."""
+    # Making a packer costs more than packing a small document.
+    pack = msgpack.Packer(default=codec.dumps).pack
+    return lambda doc: xxhash.xxh3_128_digest(pack((shape, _content(doc))))
 
 
 def _content(doc: Document) -> list[Any]:
-    chunks = [[chunk.id, _content(chunk)] for chunk in doc.chunks]
+    chunks = [[chunk.id, _content(chunk)] for chunk in doc.chunks] if doc.chunks else []
     return [doc.text, doc.blob, doc.uri, doc.mime_type, doc.tags, doc.embedding, chunks]
 
 

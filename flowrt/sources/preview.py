@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from flowrt.runtime.writer import content_hash
+from flowrt.runtime.writer import content_hasher
 from flowrt.runtime.writes import Write
 from flowrt.store.ledger import Ledger
 
@@ -15,11 +15,12 @@ def changes(
     bursts: Iterable[Iterable[Write]], ledger: Ledger | None, shape: str, redo: bool
 ) -> Iterator[tuple[Change, Write]]:
     """No pod runs, so a document that one would drop or fail counts as added or updated."""
+    content_hash = content_hasher(shape)
     for write in itertools.chain.from_iterable(bursts):
         key = write.doc.key
         entry = ledger and ledger.entries([key]).get(key)
         failure = ledger and ledger.failures_of([key]).get(key)
-        content = None if redo else content_hash(write.doc, shape)
+        content = None if redo else content_hash(write.doc)
         if write.action != "index":
             if write.action == "delete" and entry and entry.version:
                 yield "delete", write

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +46,7 @@ INSERT INTO numbering VALUES (0)
 # Version numbers are reserved on disk ahead of use, so that none is used twice after a crash.
 _RESERVATION = 1 << 14
 _FOLD_EVERY = 256
+_ROWS_AT_ONCE = 128
 
 
 class Entry(NamedTuple):
@@ -151,8 +154,12 @@ class Ledger:
         born, died = (np.array(each, "<i8").tobytes() for each in (changes.born, changes.died))
         by_key = "WHERE collection = ? AND id = ?"
         with self.db.transaction() as db:
-            entries = [key + entry for key, entry in changes.entries]
-            db.executemany("REPLACE INTO documents VALUES (?,?,?,?,?,?,?)", entries)
+            # Many rows a statement, since each statement gives up the interpreter's lock.
+            entries = sorted([key + entry for key, entry in changes.entries], key=itemgetter(1))
+            for start in range(0, len(entries), _ROWS_AT_ONCE):
+                rows = entries[start : start + _ROWS_AT_ONCE]
+                marks = ",".join(["(?,?,?,?,?,?,?)"] * len(rows))
+                db.execute(f"REPLACE INTO documents VALUES {marks}", [*chain(*rows)])
             db.executemany(f"DELETE FROM documents {by_key}", changes.removed)
             db.executemany(f"DELETE FROM failures {by_key}", changes.cleared)
             marks = ",".join("?" * len(Failure._fields))
