@@ -101,7 +101,7 @@ def decode(data: bytes, legacy: str | None) -> str:
         text = data.decode(encoding := encoding_of(data, legacy))
     except UnicodeDecodeError as error:
         raise PermanentError(f"byte {error.start:,} is not valid {encoding}") from None
-    if text.count("\0") > 1 + len(text) // 100:
+    if "\0" in text and sum(text.count(chr(code)) for code in range(8)) > 1 + len(text) // 100:
         raise PermanentError("it holds binary data, not text")
     return unix_lines(text.removeprefix("\ufeff").replace("\0", ""))
 

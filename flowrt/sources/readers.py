@@ -115,7 +115,10 @@ class RecordReader(Executor):
         packed: list[bytes] = []
         try:
             if "lines" in job:
-                lines = [each and each.decode(errors="surrogateescape") for each in job["lines"]]
+                lines = [
+                    None if each is None else each.decode(errors="surrogateescape")
+                    for each in job["lines"]
+                ]
                 values = objects.json_lines(lines, job["first"])
                 packed += map(_pack, records.from_objects(values, layout, check=False))
             else:
