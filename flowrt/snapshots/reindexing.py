@@ -9,7 +9,7 @@ from flowrt.errors import UsageError
 from flowrt.runtime.binding import Binding
 from flowrt.runtime.index_run import Report
 from flowrt.runtime.planner import is_indexer
-from flowrt.runtime.writer import content_hash
+from flowrt.runtime.writer import content_hasher
 from flowrt.runtime.writes import Write
 from flowrt.snapshots import origin, staging
 from flowrt.snapshots.archive import Snapshot
@@ -69,11 +69,11 @@ def _changes_only_layout(snapshot: Snapshot, store: str, binding: Binding) -> bo
     """Whether this flow would call every document unchanged, so that its rows can be copied."""
     if not (snapshot.contents.documents and all(map(is_indexer, binding.writers))):
         return False
-    shape = binding.shape
+    hash_of = content_hasher(binding.shape)
     return all(
-        entry.content == content_hash(doc, shape)
+        entry.content == hash_of(doc)
         # A media file was indexed by reference, and got its bytes from a snapshot.
-        or (doc.uri and entry.content == content_hash(doc.copy(blob=None), shape))
+        or (doc.uri and entry.content == hash_of(doc.copy(blob=None)))
         for piece in snapshot.slices([store])
         for _, entry, doc in documents_in(piece, store)
     )

@@ -1,7 +1,6 @@
 """Put a snapshot's rows straight into new shards. No executor runs."""
 
 import contextlib
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from flowrt.runtime.cores import usable_cores
 from flowrt.snapshots import origin, staging, tables
 from flowrt.snapshots.archive import Snapshot
 from flowrt.store.compaction import MAX_SEGMENT_SIZE, Compactor
+from flowrt.store.database import sync
 from flowrt.store.ledger import Changes, Ledger
 from flowrt.store.manifest import Manifest, StoreEntry
 from flowrt.store.shard import Record, Shard
@@ -74,16 +74,17 @@ class _Store:
         timeline = stack.enter_context(contextlib.closing(Timeline(workspace)))
         self._compactors = [Compactor(shard, timeline, lambda: None) for shard in self._shards]
         self._analyzer = Analyzer(entry.identity.get("language", "english"))
-        self._width_link: Path | None = folders[0] / "dimensions"
+        self._width_file: Path | None = folders[0] / "dimensions"
 
     def deal(self, records: Iterable[Record]) -> Iterable[tuple[Shard, list[Record]]]:
         dealt: defaultdict[Shard, list[Record]] = defaultdict(list)
         for record in records:
             chunks = []
             for chunk in record.chunks:
-                if chunk.vector and self._width_link:
-                    os.symlink(str(len(chunk.vector) // 4), self._width_link)
-                    self._width_link = None
+                if chunk.vector and self._width_file:
+                    self._width_file.write_text(str(len(chunk.vector) // 4))
+                    sync(self._width_file)
+                    self._width_file = None
                 chunks.append(chunk._replace(terms=self._analyzer.terms(chunk.text).tobytes()))
             shard = self._shards[owner((record.collection, record.id), len(self._shards))]
             dealt[shard].append(record._replace(chunks=chunks))
