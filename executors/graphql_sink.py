@@ -40,7 +40,7 @@ class GraphQLSink(Executor):
 
     heavy = False
     # Rows travel to the worker in groups, but each takes its own turn at the server.
-    default_batch_size = 16
+    default_batch_size = 8
     default_concurrency = 10
 
     def __init__(

@@ -1,6 +1,7 @@
 """The loop of one worker, the same under every launcher."""
 
 import contextlib
+import gc
 import os
 import sys
 from dataclasses import dataclass
@@ -48,6 +49,10 @@ class Worker:
                     from flowrt.runtime.async_worker import start
 
                     serve = start(self.end, executor, setup.batch_size, context)
+                    if self.owns_process:
+                        # Each collection walks every waiting call, and stalls them all.
+                        gc.freeze()
+                        gc.set_threshold(50_000)
                 else:
                     runner = Runner(executor, setup.batch_size, self._alive, context)
                     executor.open(context)

@@ -1,13 +1,21 @@
 """Bytes by key in a file that several workers share."""
 
+import contextlib
 import fcntl
 import os
+import sqlite3
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from flowrt.errors import FatalError
 from flowrt.store.database import Database
 
-_SCHEMA = "CREATE TABLE IF NOT EXISTS shelf (key BLOB PRIMARY KEY, value) WITHOUT ROWID"
+# Small pages, because every write logs a whole one, and syncing the log stalls the worker.
+_SCHEMA = """
+    PRAGMA page_size=1024;
+    PRAGMA journal_mode=WAL;
+    CREATE TABLE IF NOT EXISTS shelf (key BLOB PRIMARY KEY, value) WITHOUT ROWID;
+"""
 _PUT = "INSERT OR REPLACE INTO shelf VALUES (?, ?)"
 
 
@@ -20,12 +28,14 @@ class Shelf:
         try:
             # SQLite does not wait for another process that is switching the file to WAL.
             fcntl.flock(lock, fcntl.LOCK_EX)
-            Database.create(path, _SCHEMA)
+            with contextlib.closing(sqlite3.connect(path)) as connection:
+                connection.executescript(_SCHEMA)
             self._database = Database(path, write=True)
+        except sqlite3.DatabaseError as error:
+            raise FatalError(f"{path}: {error}") from error
         finally:
             os.close(lock)
         self._database.rows("PRAGMA synchronous=NORMAL")
-        # A checkpoint syncs, and holds up every call of an `async` worker.
         self._database.rows("PRAGMA wal_autocheckpoint=4000")
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
