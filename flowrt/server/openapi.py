@@ -116,9 +116,10 @@ def _ref(name: str) -> dict[str, str]:
 def _filter_grammar() -> dict[str, Any]:
     value = {"type": ["string", "number", "boolean", "null"]}
 
-    def level(name: str, operators: dict[str, Any]) -> dict[str, Any]:
-        several = {"type": "array", "minItems": 1, "items": _ref(name)}
+    def level(name: str, operators: dict[str, Any], example: object) -> dict[str, Any]:
+        several = {"type": "array", "minItems": 1, "items": _ref(name), "examples": [[example]]}
         return {
+            "examples": [example],
             "type": "object",
             "properties": {"$and": several, "$or": several, "$not": _ref(name), **operators},
             "patternProperties": {"^[^$]": {"anyOf": [value, _ref("Condition")]}},
@@ -132,6 +133,6 @@ def _filter_grammar() -> dict[str, Any]:
         "$exists": {"type": "boolean"},
     }
     return {
-        "Filter": level("Filter", {}) | {"examples": [{"year": {"$gte": 2020}}]},
-        "Condition": level("Condition", operators) | {"minProperties": 1},
+        "Filter": level("Filter", {}, {"year": {"$gte": 2020}}),
+        "Condition": level("Condition", operators, {"$gte": 2020}) | {"minProperties": 1},
     }

@@ -111,7 +111,9 @@ def add_routes(router: APIRouter, service: Service) -> None:
         token = caller(request)
         token.require_writing()
         scope: stored.Filter | None = token.filter
-        keys = [(body.collection or DEFAULT_COLLECTION, id) for id in body.ids or ()]
+        # Writes of one key go through the flow one by one, so a repeated id is taken once.
+        ids = dict.fromkeys(body.ids or ())
+        keys = [(body.collection or DEFAULT_COLLECTION, id) for id in ids]
         if body.filter is not None:
             scope = _narrowed(body.filter, scope)
             keys = await asyncio.to_thread(stored.keys_matching, workspace, scope, body.collection)

@@ -30,7 +30,7 @@ def test_a_delete_takes_ids_or_a_filter(server):
     docs = [{"id": f"n{n}", "text": "note", "tags": {"n": n}} for n in range(5)]
     server.index(*docs, collection="notes")
     server.index(*docs, collection="other")
-    reply = server.post("delete", ids=["n0", "nobody"], collection="notes")["delete"]
+    reply = server.post("delete", ids=["n0", "nobody", "n0"], collection="notes")["delete"]
     assert [doc["status"] for doc in reply["docs"]] == ["deleted", "absent"]
     reply = server.post("delete", filter={"n": {"$gte": 3}}, collection="notes")["delete"]
     assert sorted(doc["id"] for doc in reply["docs"]) == ["n3", "n4"]
