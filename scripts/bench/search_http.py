@@ -4,6 +4,7 @@ usage: search_http.py DATA
 """
 
 import contextlib
+import os
 import sys
 import tempfile
 from collections import defaultdict
@@ -35,6 +36,8 @@ def main():
     copy_model(model := harness.CACHE / "minilm")
     corpus = search_data.load(Path(sys.argv[1]))
     search_data.export(corpus)
+    # LanceDB would log a warning for each query.
+    os.environ["LANCE_LOG"] = "error"
     harness.isolate()
     harness.print_machine()
     random = np.random.default_rng(0)
