@@ -5,6 +5,7 @@ usage: search_data.py DATA
 
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 from harness import CACHE, reuters
 
 from flowrt import Context, Document
+from flowrt_executors.models import DEFAULT_TEXT_MODEL, ModelFiles
 from flowrt_executors.text_encoder import TextEncoder
 
 CHUNKS, QUERIES = 100_000, 1000
@@ -52,6 +54,18 @@ def export(corpus: Corpus) -> None:
         np.save(FOLDER / "query_vectors.npy", corpus.query_vectors)
         (FOLDER / "queries.json").write_text(json.dumps(corpus.queries))
         (FOLDER / "texts.json").write_text(json.dumps(corpus.texts))
+
+
+def export_model() -> Path:
+    """flowrt's own int8 weights, and a tokenizer that does not pad."""
+    files, folder = ModelFiles(DEFAULT_TEXT_MODEL), FOLDER / "model"
+    (folder / "onnx").mkdir(parents=True, exist_ok=True)
+    configs = [f"{name}.json" for name in ("config", "tokenizer_config", "special_tokens_map")]
+    for name in ("onnx/model_quantized.onnx", *configs):
+        if not (folder / name).exists():
+            shutil.copy(files.require(name), folder / name)
+    files.tokenizer().save(str(folder / "tokenizer.json"))
+    return folder
 
 
 def recall(found: list[list[int]], scores: np.ndarray) -> float:

@@ -14,7 +14,6 @@ from statistics import median
 import harness
 import numpy as np
 import search_data
-from main_job import copy_model
 from search_data import CHUNKS, FOLDER, QUERIES
 from search_runs import Contestant, Endpoint, Timings, index, serving
 
@@ -33,11 +32,11 @@ def best_of_jina(reply):
 def main():
     jina = harness.peer_python("search-jina", *JINA, "faiss-cpu", "onnxruntime", "tokenizers<1")
     lancedb = harness.peer_python("fastembed", "fastembed", "lancedb")
-    copy_model(model := harness.CACHE / "minilm")
+    model = search_data.export_model()
     corpus = search_data.load(Path(sys.argv[1]))
     search_data.export(corpus)
     # LanceDB would log a warning for each query.
-    os.environ["LANCE_LOG"] = "error"
+    os.environ["LANCEDB_LOG"] = "error"
     harness.isolate()
     harness.print_machine()
     random = np.random.default_rng(0)

@@ -1,6 +1,7 @@
 """Dense search with Jina: the same encoder, faiss, two shards. Usage: FOLDER MODEL_FOLDER PORT"""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -59,8 +60,11 @@ class Index(Executor):
 
 
 if __name__ == "__main__":
+    # Jina logs to standard output, where the benchmark waits for one line.
+    benchmark = os.dup(1)
+    os.dup2(2, 1)
     # The head joins the shards' lists. Cutting them to ten is left to the client, untimed.
     flow = Flow(protocol="http", host="127.0.0.1", port=int(port), quiet=True)
     with flow.add(uses=Encode).add(uses=Index, shards=2, polling="all"):
-        print("serving", flush=True)
+        os.write(benchmark, b"serving\n")
         sys.stdin.read()
