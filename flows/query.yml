@@ -3,10 +3,7 @@ version: '1'
 with:
   read_only: true
 pods:
-  - name: chunk_seg
-    uses: TextSegmenter
-    with:
-      model: ${MODEL:-Xenova/all-MiniLM-L6-v2}
+  # A query needs no segmenter: the encoder averages a long one over its windows.
   - name: encode
     uses: TextEncoder
     with:
