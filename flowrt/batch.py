@@ -132,15 +132,15 @@ class _Decoded:
         self.dicts = dicts
         self.row_bytes = batch.nbytes // (batch.size or 1)
         self.values: dict[str, list[Any]] = {}
-        self.vectors = bytearray()
+        self.vectors: bytearray | codec.Buffer = b""
 
     def load(self, name: str) -> None:
         data = self.batch.columns.get(name)
         if data is None or name in self.values:
             return
         if name == "embedding" and data[:4] == _MATRIX:
-            self.vectors = bytearray(data)
-            values = _rows(self.vectors, self.batch.size)
+            self.vectors = copy = bytearray(data)
+            values = _rows(copy, self.batch.size)
         else:
             values = self.batch.column(name)
         self.values[name] = values
@@ -164,7 +164,8 @@ class _Decoded:
     def _is_as_read(self, name: str) -> bool:
         if name not in self.values or not (name in _IMMUTABLE or name == "embedding"):
             return False
-        if name == "embedding" and self.vectors != self.batch.columns[name]:
+        # Vectors may have been changed in place, and ragged ones have no copy to compare.
+        if name == "embedding" and (not self.vectors or self.vectors != self.batch.columns[name]):
             return False
         return all(map(is_, map(dict.get, self.dicts, repeat(name)), self.values[name]))
 

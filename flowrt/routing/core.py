@@ -125,7 +125,8 @@ class Core:
 
     def _dispatch(self) -> None:
         # Lanes that wait for fuller batches go last, once it is known what else is running.
-        for lane in sorted(self.traffic.waiting, key=_batch_wait):
+        waiting = self.traffic.waiting
+        for lane in sorted(waiting, key=_batch_wait) if len(waiting) > 1 else [*waiting]:
             sampling = lane.deaths_in_a_row >= SAMPLE_AFTER_DEATHS
             while lane.queue:
                 worker = lane.free_worker(sampling or lane.queue[0].suspect)
@@ -133,7 +134,7 @@ class Core:
                     break
                 self._send(worker, self._sample(lane) if sampling else self._fill(lane))
             if not lane.queue:
-                del self.traffic.waiting[lane]
+                del waiting[lane]
 
     def _holds_back(self, lane: Lane) -> bool:
         pool, head = lane.pool, lane.queue[0]
@@ -149,8 +150,8 @@ class Core:
         """Take the next task off a queue: several small parcels, or part of a large one."""
         parcels: list[Parcel] = []
         room = grain = lane.room()
-        nbytes = 0
-        while lane.queue and grain - room < lane.pool.batch_size and room and nbytes < TASK_BYTES:
+        nbytes, enough = 0, max(lane.pool.batch_size, lane.gather)
+        while lane.queue and grain - room < enough and room and nbytes < TASK_BYTES:
             head = lane.queue[0]
             size = len(head.piece.rows)
             if parcels and not _can_share_task(parcels[0], head):

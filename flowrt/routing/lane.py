@@ -15,6 +15,8 @@ from flowrt.routing.request import Parcel
 TASK_SECONDS = 0.25
 TASK_BYTES = 8 << 20
 MAX_TASK_ROWS = 5000
+# A message costs as much as a very quick call, so waiting requests share one up to this long.
+GATHER_SECONDS = 0.0005
 
 
 @dataclass
@@ -65,6 +67,8 @@ class Lane:
     queued_rows: int = 0
     # Rows per task. It starts at one, since nothing is known about the executor's cost.
     grain: int = 1
+    # A task with fewer rows than this takes the next waiting request along.
+    gather: int = 1
     deaths_in_a_row: int = 0
 
     def push(self, parcel: Parcel) -> None:
@@ -91,6 +95,8 @@ class Lane:
         best, load = None, 1 if alone else self.pool.concurrency
         for worker in self.workers:
             if worker.ready and len(worker.tasks) < load:
+                if not worker.tasks:
+                    return worker
                 if any(task.parcels[0].suspect for task in worker.tasks.values()):
                     continue
                 best, load = worker, len(worker.tasks)
@@ -103,3 +109,4 @@ class Lane:
     def measure(self, rows: int, seconds: float, nbytes: int) -> None:
         fit = min(TASK_SECONDS / (seconds + 1e-9), TASK_BYTES / (nbytes + 1)) * rows
         self.grain = max(1, min(math.floor(fit), self.grain * 16, MAX_TASK_ROWS))
+        self.gather = int(rows * GATHER_SECONDS / (seconds + 1e-9))

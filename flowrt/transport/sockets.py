@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import zmq
+import zmq.backend
 
 from flowrt.batch import Batch
 from flowrt.transport import frames
 
 # Plain integers, because arithmetic on pyzmq's enums costs more than a small send.
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
+# The compiled method, without the Python wrapper that only adds draft options.
+_send = zmq.backend.Socket.send
 
 Message = tuple[list[Any], list[Any]]
 
@@ -23,10 +26,10 @@ class _End:
         self.socket.hwm = 0
 
     def _send(self, header: Sequence[Any], batches: Sequence[Batch | None]) -> None:
-        *first, last = frames.encode(header, batches)
-        for frame in first:
-            self.socket.send(frame, _MORE, copy=False)
-        self.socket.send(last, copy=False)
+        head, *columns = frames.encode(header, batches)
+        _send(self.socket, head, _MORE if columns else 0)
+        for left, column in enumerate(columns, 1 - len(columns)):
+            _send(self.socket, column, _MORE if left else 0, copy=False)
 
     def _receive(self) -> Message:
         frame = self.socket.recv(copy=False)
@@ -50,7 +53,7 @@ class GatewayEnd(_End):
     def send(self, worker: int, header: Sequence[Any], batches: Sequence[Batch] = ()) -> bool:
         """False if the worker's connection is gone."""
         try:
-            self.socket.send(b"%d" % worker, _MORE | _NOW)
+            _send(self.socket, b"%d" % worker, _MORE | _NOW)
         except zmq.ZMQError as error:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
