@@ -19,6 +19,7 @@ FLAGS = [
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script><b>bold</b> markup'
 TOKEN = "page-token-0123456789"
 
+pytestmark = pytest.mark.browser
 expect.set_options(timeout=60_000)
 
 
