@@ -79,7 +79,7 @@ class Ranker(Executor):
         return _in_tag_order(ranking, query.sort)[:count]
 
     def _candidates(self, doc: Document, query: Query) -> tuple[Ranking, list[Ranking]]:
-        """Takes them off the query: those for its words, ranked, and those for each of its chunks."""
+        """Takes them off the query: those for its words, ranked, and those for each chunk."""
         given = _Given(query.sort)
         words = given.take(doc)
         by_chunk = {("", n): given.take(chunk) for n, chunk in enumerate(doc.chunks)}
