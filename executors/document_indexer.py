@@ -9,6 +9,20 @@ from flowrt.store.indexer import Indexer
 from flowrt.store.shard import Record
 
 
+def _media(blob: object, embedding: object, chunks: list[Document]) -> bytes | None:
+    if chunks:
+        return codec.dumps([blob, embedding, _fields_of(chunks)])
+    return None if blob is None and embedding is None else codec.dumps([blob, embedding])
+
+
+def _fields_of(chunks: list[Document]) -> list[dict[str, object]]:
+    names = ("id", "text", "blob", "uri", "mime_type", "tags", "embedding")
+    return [
+        {name: getattr(chunk, name) for name in names} | {"chunks": _fields_of(chunk.chunks)}
+        for chunk in chunks
+    ]
+
+
 class DocumentIndexer(Indexer):
     """Give it `needs: gateway`, so that it keeps each document as it came in."""
 
@@ -19,10 +33,9 @@ class DocumentIndexer(Indexer):
     def records(self, docs: list[Document]) -> list[Record]:
         # By column, since reading each field of each document would take longer than storing it.
         column = Batch.of(docs).column
-        media = [
-            None if blob is None and embedding is None else codec.dumps([blob, embedding])
-            for blob, embedding in zip(column("blob"), column("embedding"))
-        ]
+        # Chunks that came in with a document are part of it: no flow could make them again.
+        given = repeat([]) if self.context.upstream else column("chunks")
+        media = map(_media, column("blob"), column("embedding"), given)
         keys = map(column, ("version", "collection", "id"))
         texts = map(column, ("uri", "mime_type", "text"))
         rows = zip(*keys, repeat(()), map(codec.dumps, column("tags")), *texts, media)

@@ -41,6 +41,7 @@ from flowrt.spec.loader import load_spec
 from flowrt.spec.model import FlowSpec
 from flowrt.store.ledger import Ledger
 from flowrt.store.manifest import MANIFEST_FILE
+from flowrt.store.succession import current
 from flowrt.store.timeline import ReadPoints
 
 StrPath = str | os.PathLike[str]
@@ -61,7 +62,7 @@ class Flow:
         launcher: Callable[[], Launcher] = LocalLauncher,
     ) -> None:
         self.spec = spec
-        self.workspace = Path(workspace).resolve()
+        self.workspace = current(Path(workspace)).resolve()
         self._lazy, self._make_launcher = lazy, launcher
         self._binding = Binding(spec, self.workspace)
         self._lock, self._pid = threading.RLock(), os.getpid()

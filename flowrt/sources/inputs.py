@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from flowrt.errors import UsageError, suggest
 from flowrt.sources.places import Folder, Place, RemotePlace, SingleFile, Stream
+from flowrt.sources.search_index import SCHEMES, SearchIndex
 from flowrt.spec.schema import InputSpec
 from flowrt.spec.source import explain
 
@@ -91,6 +92,8 @@ def _place(source: str, follow_links: bool) -> Place:
         return Stream()
     if source == _MANUAL:
         return Folder(str(files("flowrt_manual")), "*.md")
+    if SCHEMES.match(source):
+        return SearchIndex(source)
     if "://" in source:
         return RemotePlace(source)
     path = source if os.path.lexists(source) else os.path.expanduser(source)

@@ -20,6 +20,7 @@ from flowrt.sources.history import History
 from flowrt.sources.inputs import Input, make_input
 from flowrt.sources.places import Passed, Stream
 from flowrt.sources.scratch import Scratch
+from flowrt.sources.search_index import SearchIndex
 from flowrt.sources.selection import MOVE_BYTES, File, Selection
 from flowrt.spec.model import FlowSpec
 from flowrt.spec.schema import InputSpec
@@ -202,6 +203,9 @@ class Reading:
                 source = self.inputs[number]
                 if kind == "records":
                     yield from self._record_file(number, File(*detail))
+                elif isinstance(index := source.place, SearchIndex):
+                    claim = self.scratch.claim
+                    yield from index.writes(source.name, source.spec, self._needs_text, claim)
                 elif kind == "stream":
                     yield from self._pipe(source)
                 else:

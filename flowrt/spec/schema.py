@@ -156,7 +156,11 @@ class FlowOptions(PodDefaults):
 
 
 class InputSpec(Keys):
-    source: str = key(..., "A file, a folder, a glob, an fsspec URL, or `-` for standard input.")
+    source: str = key(
+        ...,
+        "A file, a folder, a glob, an fsspec URL, `opensearch://host:port/index`, or `-` for "
+        "standard input.",
+    )
     collection: str = key("default", "The collection that its documents go to.", min_length=1)
     include: Names = key([], "Patterns of the files to read. By default all of a known type.")
     exclude: Names = key([], "Patterns of the files and folders to leave out.")

@@ -50,7 +50,7 @@ class Chunk(NamedTuple):
 
 
 class Record(NamedTuple):
-    """As stored: `tags` is MessagePack, and so is `media`, the blob and embedding if any."""
+    """As stored: `tags` is MessagePack, and so is `media`, the blob, embedding and own chunks."""
 
     version: int
     collection: str
@@ -180,7 +180,7 @@ def _columns(media: bool) -> str:
 
 def _document(row: Sequence[Any]) -> Document:
     version, collection, id, tags, uri, mime_type, text, media = row
-    blob, embedding = codec.loads(media) if media else (None, None)
+    blob, embedding, *_ = codec.loads(media) if media else (None, None)
     return Document(
         id=id, collection=collection, text=text, blob=blob, uri=uri, mime_type=mime_type,
         tags=codec.loads(tags), embedding=embedding, version=version,

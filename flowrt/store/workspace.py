@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,14 +11,26 @@ from pathlib import Path
 
 from flowrt.errors import WorkspaceError
 from flowrt.store import forks, leases, soundness
-from flowrt.store.database import sync
+from flowrt.store.database import RESTORE, sync
 from flowrt.store.ledger import Ledger
 from flowrt.store.manifest import MANIFEST_FILE, Identity, Manifest, StoreEntry, spell
 from flowrt.store.shard import Shard
 from flowrt.store.timeline import LEDGER_FILE
 
 _CREATING = "creating"
-_REMEDY = "Index into a new workspace with -w."
+
+
+def _remedy(workspace: Path, wanted: Manifest) -> str:
+    """The commands that build a new workspace beside this one, and switch to it."""
+    ends = ("", "-snapshot", "-new")
+    old, snapshot, new = (os.path.relpath(workspace) + end for end in ends)
+    settings = [word for pair in wanted.variables.items() for word in ("--set", "=".join(pair))]
+    commands = (
+        ["snapshot", snapshot, "-w", old],
+        ["reindex", snapshot, os.path.relpath(wanted.flow), *settings, "-w", new],
+        ["cutover", new, "-w", old],
+    )
+    return "".join(f"\n  flowrt {shlex.join(words)}" for words in commands)
 
 
 def shard_folders(workspace: Path, name: str, store: StoreEntry) -> list[Path]:
@@ -68,11 +81,12 @@ def prepare_for_writing(workspace: Path, wanted: Manifest, pods: Sequence[Identi
     if stored.stores.keys() != wanted.stores.keys():
         raise WorkspaceError(
             f"{workspace} has the indexers {sorted(stored.stores)}, but this flow writes to "
-            f"{sorted(wanted.stores)}. {_REMEDY}"
+            f"{sorted(wanted.stores)}. To change them:{_remedy(workspace, wanted)}"
         )
+    manifest = replace(wanted, stores=stored.stores, encoders=list(stored.encoders))
     for name, store in wanted.stores.items():
-        check_store(workspace, stored, name, store)
-    manifest = replace(wanted, encoders=list(stored.encoders))
+        check_store(workspace, manifest, name, store)
+    manifest.stores = wanted.stores
     for encoder in wanted.encoders:
         admit_encoder(workspace, manifest, encoder, pods)
     manifest.write(workspace)
@@ -83,7 +97,7 @@ def _create(workspace: Path, manifest: Manifest) -> None:
     if (workspace / LEDGER_FILE).exists():
         # Either a creation was cut short, or somebody removed the manifest of real data.
         if not (workspace / _CREATING).exists():
-            raise WorkspaceError(f"{workspace / MANIFEST_FILE} is missing. {_REMEDY}")
+            raise WorkspaceError(f"{workspace / MANIFEST_FILE} is missing. {RESTORE}")
         for leftover in workspace.glob(f"{LEDGER_FILE}*"):
             leftover.unlink()
     (workspace / _CREATING).touch()
@@ -117,12 +131,14 @@ def check_store(workspace: Path, manifest: Manifest, name: str, wanted: StoreEnt
     if stored.shards != wanted.shards:
         raise WorkspaceError(
             f"`{name}` has {stored.shards} shards in {workspace}, but the flow asks for "
-            f"{wanted.shards}. Set its `shards` to {stored.shards}. To change the count: {_REMEDY}"
+            f"{wanted.shards}. Set its `shards` to {stored.shards}. "
+            f"To change the count:{_remedy(workspace, manifest)}"
         )
     if stored.identity | wanted.identity != stored.identity:
         raise WorkspaceError(
             f"`{name}` in {workspace} is {spell(stored.identity)}, but the flow has "
-            f"{spell(wanted.identity)}. Use the stored settings. To change them: {_REMEDY}"
+            f"{spell(wanted.identity)}. Use the stored settings. "
+            f"To change them:{_remedy(workspace, manifest)}"
         )
     soundness.check_shards(workspace, shard_folders(workspace, name, stored))
 
@@ -132,7 +148,7 @@ def check_encoder(workspace: Path, manifest: Manifest, encoder: Identity) -> Non
         raise WorkspaceError(
             f"the vectors in {workspace} come from {' and '.join(map(spell, manifest.encoders))}, "
             f"but this flow's encoder is {spell(encoder)}. Use the stored encoder. "
-            f"To change it: {_REMEDY}"
+            f"To change it:{_remedy(workspace, manifest)}"
         )
 
 
