@@ -1,0 +1,187 @@
+import json
+import random
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from snapshots.states import answers, encoded, index, sentences, state_of, texts_of, write_flows
+
+from flowrt import Document, Flow, codec
+from flowrt.errors import UsageError
+from flowrt.snapshots import tables
+from flowrt.snapshots.archive import Snapshot
+from flowrt.snapshots.restoring import restore
+from flowrt.snapshots.taking import take_snapshot
+from flowrt.store.shard import Record
+
+TEXTS = {f"d{n}": sentences(random.Random(n)) for n in range(12)}
+
+
+@pytest.fixture
+def snapshot(project):
+    write_flows(project)
+    index(project, TEXTS)
+    take_snapshot(project.workspace, str(project.folder / "snapshot"))
+    encoded(project)
+    return project.folder / "snapshot"
+
+
+def test_other_tools_read_it(snapshot):
+    documents, chunks = (pq.read_table(snapshot / name) for name in ("documents", "chunks"))
+    assert {row["id"]: row["text"] for row in documents.to_pylist()} == TEXTS
+    first = next(row for row in chunks.to_pylist() if row["chunk_id"] == "d0#0")
+    assert json.loads(first["tags"]) == {"start": 0, "end": len(first["text"])}
+    assert len(first["vector"]) == 32 and first["exact_tags"] is None
+
+
+SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text()
+VALUES = st.recursive(
+    SCALARS | st.binary() | st.just(np.arange(3, dtype=np.int8)),
+    lambda inner: (
+        st.lists(inner) | st.dictionaries(st.text() | st.integers(0, 9) | st.binary(), inner)
+    ),
+    max_leaves=8,
+)
+BLOBS = st.none() | st.binary() | st.just(np.ones((2, 2), np.uint8))
+
+
+@given(st.dictionaries(st.text(), VALUES, max_size=3), BLOBS, st.booleans())
+def test_any_record_comes_back_exactly(tags, blob, has_vector):
+    vector = np.array([0.1, -2], np.float32) if has_vector else None
+    media = codec.dumps([blob, vector]) if has_vector or blob is not None else None
+    record = Record(7, "c", "i", [], codec.dumps(tags), "u", "m", "t\0", media)
+    table = tables.record_table([record])
+    json.loads(table["tags"][0].as_py())
+    assert tables.records_of(table, None) == [record]
+
+
+def test_sync_goes_on_after_a_restore(project):
+    write_flows(project, step="Picky")
+    for name, text in {"a": "oil ship.", "b": "gold.", "c": "bad.", "d": "skip."}.items():
+        project.write(f"notes/{name}.txt", text)
+    project.records("rows.jsonl", [{"id": "r", "text": "yen rate.", "year": 1987}])
+    project.run("index", "index.yml", "notes", "rows.jsonl", status=3)
+    taken = project.json("snapshot", "snapshot")
+    assert (taken["documents"], taken["chunks"], taken["failed"]) == (3, 3, 1)
+    encoded(project)
+    project.run("restore", "snapshot", "--shards", 3, "-w", "new")
+    assert state_of(project.folder / "new") == state_of(project.workspace)
+    assert answers(project, "new") == answers(project, "workspace")
+    assert project.json("failed", "-w", "new") == project.json("failed")
+    (project.folder / "notes/a.txt").write_text("oil ship. corn.")
+    (project.folder / "notes/b.txt").unlink()
+    arguments = "index.yml", "notes", "rows.jsonl", "--set", "SHARDS=3", "-w", "new"
+    report = project.json("index", *arguments)
+    assert [report[name] for name in ("indexed", "deleted", "unchanged", "known")] == [1, 1, 2, 1]
+    assert encoded(project) == ["'corn.'"]
+
+
+def test_the_width_of_vectors_is_kept(project, snapshot):
+    restore(Snapshot(str(snapshot)), project.folder / "new", None, False)
+    with Flow.load(project.index_flow, project.folder / "new", lazy=True) as flow:
+        report = flow.index([Document(id="narrow", embedding=[1, 2])])
+    assert "the index has 32" in report.failures[0].error
+
+
+def test_an_empty_workspace(project):
+    index(project, {})
+    take_snapshot(project.workspace, str(project.folder / "snapshot"))
+    restore(Snapshot(str(project.folder / "snapshot")), project.folder / "new", None, False)
+    assert state_of(project.folder / "new") == {}
+
+
+def test_every_damaged_part_is_named(snapshot):
+    parts = list(snapshot.rglob("*.*"))
+    assert len(parts) == 8
+    for path in parts:
+        whole = path.read_bytes()
+        middle = whole.index(b'"documents": 12') + 13 if path.suffix == ".json" else len(whole) // 2
+        flipped = whole[:middle] + bytes([whole[middle] ^ 2]) + whole[middle + 1 :]
+        for damaged in (flipped, whole[:-9], b"", None):
+            path.unlink() if damaged is None else path.write_bytes(damaged)
+            with pytest.raises(UsageError, match=str(path.relative_to(snapshot))):
+                Snapshot(str(snapshot))
+        path.write_bytes(whole)
+
+
+def test_a_bad_snapshot_changes_no_target(project, snapshot):
+    before = state_of(project.workspace)
+    (snapshot / "chunks/000000.parquet").write_bytes(b"PAR1")
+    said = project.run("restore", "snapshot", "--replace", status=2).stderr
+    assert "snapshot/chunks/000000.parquet is damaged" in said
+    (snapshot / "snapshot.json").write_text('{"format": 99}')
+    said = project.run("reindex", "snapshot", "index.yml", "-w", "new", status=2).stderr
+    assert "Upgrade flowrt" in said
+    assert state_of(project.workspace) == before and not (project.folder / "new").exists()
+
+
+def test_nothing_is_overwritten_unasked(project, snapshot):
+    source, papers = Snapshot(str(snapshot)), project.write("papers/manifest.json", "{}")
+    for taken in (snapshot, papers):
+        with pytest.raises(UsageError, match="overwrites nothing"):
+            take_snapshot(project.workspace, str(taken))
+    with pytest.raises(UsageError, match="neither empty nor a workspace"):
+        restore(source, papers.parent, None, replace=True)
+    assert list(papers.parent.iterdir()) == [papers]
+    index(project, {"later": "corn."})
+    with pytest.raises(UsageError, match="--replace"):
+        restore(source, project.workspace, None, replace=False)
+    with Flow.load(project.query_flow, project.workspace, lazy=True) as flow:
+        flow.search("corn")
+        with pytest.raises(UsageError, match="being searched"):
+            restore(source, project.workspace, None, replace=True)
+    assert "later" in texts_of(project.workspace)
+    restore(source, project.workspace, 1, replace=True)
+    assert texts_of(project.workspace) == TEXTS
+    assert not (project.workspace / "chunk_idx-1").exists()
+
+
+# The real command, which kills itself at the nth step that changes a folder.
+KILLED_AT = """
+import os, sys
+from flowrt.cli import main
+left = int(sys.argv.pop(1))
+def count(event, arguments):
+    global left
+    creates = event == "open" and arguments[1] == "x"
+    if creates or event in ("os.rename", "os.rmdir", "shutil.rmtree"):
+        if not (left := left - 1):
+            os.kill(os.getpid(), 9)
+sys.addaudithook(count)
+main()
+"""
+
+
+def is_killed(project, step, *arguments):
+    command = [sys.executable, "-B", "-c", KILLED_AT, str(step), *arguments]
+    status = subprocess.run(command, cwd=project.folder, capture_output=True).returncode
+    assert status in (0, -signal.SIGKILL)
+    return bool(status)
+
+
+def test_a_killed_snapshot_is_no_snapshot(project, snapshot):
+    for step in (2, 8):
+        assert is_killed(project, step, "snapshot", f"cut{step}")
+        with pytest.raises(UsageError, match="never finished"):
+            Snapshot(str(project.folder / f"cut{step}"))
+    assert index(project, TEXTS).unchanged == len(TEXTS)
+
+
+def test_a_killed_restore_leaves_the_old_or_is_finished_by_a_rerun(project, snapshot):
+    wanted, source, outcomes = state_of(project.workspace), Snapshot(str(snapshot)), set()
+    index(project, {"old": "corn."}, "old")
+    for step in range(1, 100, 2):
+        target = shutil.copytree(project.folder / "old", project.folder / f"t{step}", symlinks=True)
+        if not is_killed(project, step, "restore", "snapshot", "--replace", "-w", target):
+            break
+        outcomes.add(is_usable := (target / "manifest.json").exists())
+        assert not is_usable or texts_of(target) in ({"old": "corn."}, TEXTS)
+        restore(source, target, None, replace=True)
+        assert state_of(target) == wanted and not list(target.glob(".*"))
+    assert outcomes == {True, False}
