@@ -29,7 +29,7 @@ Role = Literal["text", "reranker", "image", "text_tower"]
 _ONNX_STEMS = {"image": "vision_model", "text_tower": "text_model"}
 _ONNX_ENDINGS = {"int8": ("_quantized", "_quint8_avx2", ""), "fp32": ("",)}
 # Raise it when the exporter's output changes, so that no cached file is taken for a new one.
-_EXPORT_VERSION = 1
+_EXPORT_VERSION = 2
 
 # ONNX exports leave out the window that these models were trained with.
 _TRAINED_WINDOWS = {

@@ -48,7 +48,7 @@ def _graph(folder: Path, role: str, size: int) -> Graph:
         return Graph(model, "forward", _tokens(model), "last_hidden_state")
     if role == "text_tower":
         return Graph(model, "get_text_features", {"input_ids": torch.full((2, 7), 5)}, "embeds")
-    pixels: dict[str, Any] = {"pixel_values": torch.zeros(2, 3, size, size)}
+    pixels: dict[str, Any] = {"pixel_values": torch.zeros(1, 3, size, size)}
     if hasattr(model, "get_image_features"):
         return Graph(model, "get_image_features", pixels, "embeds")
     # A plain ViT's pooler is missing from most checkpoints, so it would be random.
@@ -70,7 +70,8 @@ class _Traced(torch.nn.Module):  # type: ignore[misc]
 
 def export(folder: Path, target: Path, role: str, precision: str, size: int) -> None:
     graph = _graph(folder, role, size)
-    axes = {0: "batch"} if role == "image" else {0: "batch", 1: "tokens"}
+    # With a fixed shape, the position table is resized once instead of for every image.
+    axes = {} if role == "image" else {0: "batch", 1: "tokens"}
     path = target / "model.onnx"
     with torch.no_grad():
         torch.onnx.export(
