@@ -24,6 +24,8 @@ _LEVELS = np.array([-1.5104, -0.4528, 0.4528, 1.5104], np.float32)
 _ERROR = 0.36
 # An estimate is trusted to within this many standard errors.
 _CONFIDENCE = 2.75
+# Narrower vectors mix less well, so their errors have longer tails and get more room.
+_WELL_MIXED = 384
 _BLOCK = 1024
 
 
@@ -72,6 +74,7 @@ class Codes:
 
         self._mean = arrays["code_mean"]
         self._scale, self._middle, self._weight, gain = arrays["code_scales"].tolist()
+        self._margin = _CONFIDENCE * _ERROR * max(1.0, _WELL_MIXED / len(self._mean)) ** 0.25
         pairs = _rotation(len(self._mean) + 1)[0][0].size // 2
         plain = faiss.IndexPQ(2 * pairs, pairs, 4, faiss.METRIC_INNER_PRODUCT)
         centroids = np.stack([np.tile(_LEVELS, 4), np.repeat(_LEVELS, 4)], 1) / gain
@@ -131,5 +134,5 @@ class Codes:
             options = self._faiss.SearchParameters(sel=selector)
         estimates, rows = self._index.search(probe / length, count, params=options)
         found = rows[0] >= 0
-        bounds = estimates[0][found].astype(np.float64) + _CONFIDENCE * _ERROR
+        bounds = estimates[0][found].astype(np.float64) + self._margin
         return rows[0][found], bounds * (length * self._scale) + shift

@@ -45,13 +45,11 @@ class _Scan:
 
     def score(self, vectors: Vector) -> Scores:
         """Not by BLAS, whose last bits depend on a row's place in the matrix."""
-        scores: Scores
         if self.metric == "euclidean":
             gaps = vectors - self.query
-            scores = 1 / (1 + np.sqrt(np.einsum("ij,ij->i", gaps, gaps), dtype=np.float64))
-            return scores
-        scores = np.einsum("ij,j->i", vectors, self.query)
-        return scores
+            distances = np.sqrt(np.einsum("ij,ij->i", gaps, gaps), dtype=np.float64)
+            return np.asarray(1 / (1 + distances))
+        return np.asarray(np.einsum("ij,j->i", vectors, self.query))
 
     def score_rows(self, rows: Numbers) -> Scores:
         if self.all_scores is not None:
