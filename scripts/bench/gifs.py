@@ -105,7 +105,7 @@ def speed(options, scratch):
 
 
 def memory(options, scratch):
-    """The GIFs have up to four frames of 95 pixels, and the model sees 28, so that the run is short."""
+    """The GIFs have up to four frames of 95 pixels, and the model sees 28, to keep it short."""
     rng, rows = random.Random(0), []
     clips = [
         [(image.resize((112, 112)), 250) for image, _ in frames[:: max(1, len(frames) // 8)][:8]]
