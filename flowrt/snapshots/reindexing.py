@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 from time import monotonic
 
-from flowrt.errors import UsageError
+from flowrt.errors import UsageError, WorkspaceError
 from flowrt.runtime.binding import Binding
 from flowrt.runtime.index_run import Report
 from flowrt.runtime.planner import is_indexer
@@ -52,11 +52,22 @@ def reindex(
             report.indexed = report.sent = report.received = snapshot.contents.documents
         else:
             with Rebuild(spec, folder, snapshot.manifest, reuse=not redo) as flow:
+                _open(flow, target)
                 on_start(flow.spec)
                 flow.write(_writes(snapshot, store, flow.reused), report=report)
             carry_books(folder, snapshot.rows("failures"), snapshot.rows("inputs"))
             origin.note_snapshot(folder, snapshot)
     report.seconds = monotonic() - started
+
+
+def _open(flow: Rebuild, target: Path) -> None:
+    try:
+        flow.writer  # noqa: B018  It checks the flow against what an earlier try has stored.
+    except WorkspaceError as error:
+        raise WorkspaceError(
+            f"this flow cannot go on with the unfinished reindex in {target}. Use the flow that "
+            f"began it, or delete {flow.workspace} to start anew."
+        ) from error
 
 
 def _writes(snapshot: Snapshot, store: str, reused: list[str]) -> Iterator[Write]:
