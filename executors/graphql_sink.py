@@ -39,6 +39,7 @@ class GraphQLSink(Executor):
     """
 
     heavy = False
+    sends_rows = True
     # Rows travel to the worker in groups, but each takes its own turn at the server.
     default_batch_size = 8
     default_concurrency = 10

@@ -41,6 +41,7 @@ class OpenSearchSink(Executor):
     """
 
     heavy = False
+    sends_rows = True
     default_batch_size = 1000
     default_batch_bytes = 8 << 20
     default_concurrency = 2
@@ -110,7 +111,12 @@ class OpenSearchSink(Executor):
             raise RemoteError(f"OpenSearch takes ids of at most {MAX_ID_BYTES} bytes")
         index = self.index_name.replace("{collection}", doc.collection)
         head = encode_json({verb: {"_index": index, "_id": doc.id}}) + b"\n"
-        return head if verb == "delete" else head + encode_json(row_of(doc)) + b"\n"
+        if verb == "delete":
+            return head
+        row = row_of(doc)
+        # OpenSearch refuses a document that holds it.
+        row.pop("_id", None)
+        return head + encode_json(row) + b"\n"
 
     async def _send(self, actions: Sequence[_Action]) -> list[None]:
         """Each try holds only the items that the one before it left unsettled."""

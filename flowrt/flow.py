@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic
@@ -23,12 +24,13 @@ from flowrt.routing.request import Request
 from flowrt.routing.window import Window
 from flowrt.runtime.binding import Binding
 from flowrt.runtime.gateway import Gateway
-from flowrt.runtime.index_run import IndexRun, Report
+from flowrt.runtime.index_run import Report, Runs
 from flowrt.runtime.launcher import Launcher, LocalLauncher
 from flowrt.runtime.planner import Operation, Planner, call_every_shard, prefetch_of
 from flowrt.runtime.searches import Search
 from flowrt.runtime.streams import OrderedStream, in_requests
 from flowrt.runtime.trace import is_tracing, log_routes
+from flowrt.runtime.waves import Waves
 from flowrt.runtime.writer import Writer
 from flowrt.runtime.writes import Write
 from flowrt.sources import fetching
@@ -36,6 +38,7 @@ from flowrt.sources.history import History
 from flowrt.sources.inputs import Input, resolve_inputs
 from flowrt.sources.preview import Change, changes
 from flowrt.sources.reading import Reading
+from flowrt.sources.retrying import Retry
 from flowrt.sources.syncing import Sync
 from flowrt.spec.loader import load_spec
 from flowrt.spec.model import FlowSpec
@@ -69,7 +72,7 @@ class Flow:
         self._gateway: Gateway | None = None
         self._writer: Writer | None = None
         self._points: ReadPoints | None = None
-        self._has_vectors_to_reuse = False
+        self._has_vectors_to_reuse = self._needs_upkeep = False
         self._plan = cache(self._make_plan)
 
     @classmethod
@@ -147,8 +150,8 @@ class Flow:
     def window(self) -> Window:
         return Window(prefetch_of(self.spec, self._binding.pools), self.spec.options.prefetch_bytes)
 
-    def _make_plan(self, operation: Operation, look_up: bool = False) -> Plan:
-        return Planner(self.spec, self._binding.pools, operation, look_up).plan()
+    def _make_plan(self, operation: Operation, look_up: bool = False, route: str = "") -> Plan:
+        return Planner(self.spec, self._binding.pools, operation, look_up, route).plan()
 
     # Writing
 
@@ -161,11 +164,16 @@ class Flow:
                 ledger = Ledger(self.workspace, write=True)
                 self._binding.callback(ledger.close)
                 self._has_vectors_to_reuse = not ledger.is_empty()
-                self._writer = Writer(ledger, gateway, self._write_plan, self._binding.shape)
+                self._writer = Writer(
+                    ledger, gateway, self._write_plan, self.shape, self.spec.routed
+                )
             return self._writer
 
-    def _write_plan(self, operation: Operation, redo: bool) -> Plan:
-        return self._plan(operation, self._has_vectors_to_reuse and not redo)
+    def _write_plan(self, operation: Operation, redo: bool, route: str) -> Plan | None:
+        writers = self._binding.writers
+        if operation == "index" and writers and not any(pod.takes(route) for pod in writers):
+            return None
+        return self._plan(operation, self._has_vectors_to_reuse and not redo, route)
 
     def index(
         self, docs: Iterable[Document], request_size: int | None = None, *, redo: bool = False
@@ -186,30 +194,34 @@ class Flow:
         report: Report | None = None,
     ) -> Report:
         """Apply a mix of writes and deletes. Pass a `report` to watch it fill."""
-        return self._write([writes], request_size, redo, report or Report())
+        report = report or Report()
+        with self._run(report):
+            runs = Runs(self.writer, report, redo)
+            steps = runs.new(self.window()).steps(writes, self._request_size(request_size))
+            runs.drive(iter([steps]))
+        return report
 
-    def _write(
-        self,
-        bursts: Iterable[Iterable[Write]],
-        request_size: int | None,
-        redo: bool,
-        report: Report,
-    ) -> Report:
-        """Each burst is published in full before the next is taken."""
+    @contextlib.contextmanager
+    def _run(self, report: Report) -> Iterator[None]:
         started, report.pods = monotonic(), self.stats
         try:
-            run = IndexRun(self.writer, self.window(), report, redo)
-            for burst in bursts:
-                run.run(burst, self._request_size(request_size))
+            yield
             if report.indexed or report.deleted or report.dropped or report.failed:
-                self._finish_indexers()
-                self._has_vectors_to_reuse = True
+                self.note_written()
+                self.finish()
         finally:
             report.seconds = monotonic() - started
             report.pods = {name: replace(stats) for name, stats in report.pods.items()}
-        return report
 
-    def _finish_indexers(self) -> None:
+    def note_written(self) -> None:
+        """For a caller of `writer`: later writes look for vectors that are already stored."""
+        self._has_vectors_to_reuse = self._needs_upkeep = True
+
+    def finish(self) -> None:
+        """Purge and index what has been written, so that the next reader has nothing to build."""
+        if not self._needs_upkeep:
+            return
+        self._needs_upkeep = False
         pools = [self._binding.pools[pod.name] for pod in self._binding.indexers]
         stream = OrderedStream(
             self.gateway, call_every_shard(pools, "finish"), self.window(), False
@@ -253,11 +265,24 @@ class Flow:
             sync = Sync(self, sources, history, limit, redo, allow_mass_delete)
             on_start(sync.reading)
             try:
-                self._write(sync.bursts(), None, redo, report)
+                with self._run(report):
+                    sync.begin()
+                    waves = Waves(self.spec, self.writer, self.window(), report, redo)
+                    reading = sync.reading
+                    waves.run(reading.turns, reading.bursts, sync.removals, sync.has_known_failures)
             finally:
                 sync.add_to(report)
             history.note_records(sync.reading.record_files())
         sync.raise_if_refused()
+        return report
+
+    def retry(self, report: Report | None = None) -> Report:
+        """Run the failed documents again, in the waves of their inputs."""
+        report = report or Report()
+        waves = Waves(self.spec, self.writer, self.window(), report, redo=True)
+        with contextlib.closing(Ledger(self.workspace)) as ledger, self._run(report):
+            again = Retry(self, ledger)
+            waves.run(again.names, again.writes, again.removals)
         return report
 
     @contextlib.contextmanager
@@ -322,14 +347,18 @@ class Flow:
 
         A failed document raises DocumentError in its turn, unless `on_failure` takes it.
         """
-        stream = OrderedStream(self.gateway, self._plan("map"), self.window(), is_tracing())
-        groups = in_requests(docs, self._request_size(request_size), stream.request_bytes, weigh)
-        for request in stream.run(Batch.of(group) for group, _ in groups):
-            log_routes(request)
-            if request.outcomes:
-                yield from _with_failures(request, on_failure)
-            else:
-                yield from request.results()
+        size, routed = self._request_size(request_size), self.spec.routed
+        runs = groupby(docs, lambda doc: doc.collection if doc.collection in routed else "")
+        for route, run in runs if routed else [("", iter(docs))]:
+            plan = self._plan("map", False, route)
+            stream = OrderedStream(self.gateway, plan, self.window(), is_tracing())
+            groups = in_requests(run, size, stream.request_bytes, weigh)
+            for request in stream.run(Batch.of(group) for group, _ in groups):
+                log_routes(request)
+                if request.outcomes:
+                    yield from _with_failures(request, on_failure)
+                else:
+                    yield from request.results()
 
     def _request_size(self, given: int | None) -> int:
         if given is not None and given < 1:

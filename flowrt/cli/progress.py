@@ -111,11 +111,23 @@ def summary(report: Report) -> dict[str, Any]:
         **{name: getattr(report, name) for name in (*OUTCOMES, "known")},
         "seconds": round(report.seconds, 3),
         "pods": {name: {n: getattr(pod, n) for n in counts} for name, pod in report.pods.items()},
-        "inputs": {
-            name: dict.fromkeys(OUTCOMES, 0) | dict(counted)
-            for name, counted in report.inputs.items()
-        },
+        "inputs": _by_input(report),
     }
+
+
+def _by_input(report: Report) -> dict[str, dict[str, Any]]:
+    inputs: dict[str, dict[str, Any]] = {}
+    for name in {**report.input_seconds, **report.skipped_inputs, **report.inputs}:
+        counts = report.inputs.get(name, Counter())
+        processed, failed = counts.total(), counts["failed"] + counts["known"]
+        seconds = report.input_seconds.get(name, report.seconds)
+        inputs[name] = dict.fromkeys(OUTCOMES, 0) | dict(counts)
+        inputs[name] |= {"processed": processed, "succeeded": processed - failed}
+        inputs[name] |= {"rate": round(processed / max(seconds, 1e-3), 1)}
+        inputs[name] |= {"seconds": round(seconds, 3)}
+        if name in report.skipped_inputs:
+            inputs[name] |= {"rate": 0, "seconds": 0, "skipped_for": report.skipped_inputs[name]}
+    return inputs
 
 
 def print_summary(
@@ -129,6 +141,15 @@ def print_summary(
             busy = pod.busy_seconds / pod.workers / max(report.seconds, 1e-3)
             pods.add_row(name, *(f"{number:,}" for number in numbers), f"{busy:.0%}")
         screen.print(pods, "")
+    if report.input_seconds:
+        inputs = table("input", "processed", "succeeded", "failed", "rows/s", "seconds")
+        for name, each in _by_input(report).items():
+            done, well = each["processed"], each["succeeded"]
+            counts = (f"{number:,.0f}" for number in (done, well, done - well, each["rate"]))
+            inputs.add_row(plain(name), *counts, f"{each['seconds']:.1f}")
+        screen.print(inputs, "")
+    for name, cause in report.skipped_inputs.items():
+        screen.print(plain(f"{name} was skipped, because {cause} has failed"), soft_wrap=True)
     if skipped:
         screen.print(skipped_line(skipped), soft_wrap=True)
     screen.print(_counts_line(report), style="bold")

@@ -1,15 +1,19 @@
 """One run of `index`: feed the writer under the prefetch window, and keep the books."""
 
+from __future__ import annotations
+
 import contextlib
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import NamedTuple
 
 from flowrt.document import weigh
-from flowrt.errors import RunError
+from flowrt.errors import FlowrtError, RunError
 from flowrt.routing.lane import PodStats
 from flowrt.routing.window import Window
 from flowrt.runtime.streams import in_requests
@@ -22,6 +26,9 @@ GRACE_SECONDS = 5.0
 ERROR_BUDGET, ERROR_WINDOW = 190, 200
 MAX_LISTED_FAILURES = 100
 _SKIPPED = ("unchanged", "known")
+
+# A run that pauses after each request, with True if it can go on only after a reply.
+Steps = Generator[bool, None, None]
 
 
 class FailedDocument(NamedTuple):
@@ -48,46 +55,92 @@ class Report:
     seconds: float = 0.0
     pods: dict[str, PodStats] = field(default_factory=dict)
     inputs: dict[str, Counter[str]] = field(default_factory=dict)
+    # Of the flow's own inputs: how long each ran, or the failed input that kept it from running.
+    input_seconds: dict[str, float] = field(default_factory=dict)
+    skipped_inputs: dict[str, str] = field(default_factory=dict)
     # The first failures only. `flowrt failed` lists them all.
     failures: list[FailedDocument] = field(default_factory=list)
 
 
+class Runs:
+    """Runs that take turns in the calling thread, and share a report."""
+
+    def __init__(self, writer: Writer, report: Report, redo: bool) -> None:
+        self.writer, self.report, self.redo = writer, report, redo
+        self.bell: SimpleQueue[None] = SimpleQueue()
+        self._runs: list[IndexRun] = []
+
+    def new(self, window: Window) -> IndexRun:
+        self._runs.append(IndexRun(self, window))
+        return self._runs[-1]
+
+    def drive(self, waiting: Iterator[Steps], at_once: int = 1) -> None:
+        active: list[Steps] = []
+        try:
+            while active := active + list(islice(waiting, at_once - len(active))):
+                while not self.bell.empty():
+                    self.bell.get()
+                states = [next(steps, None) for steps in active]
+                active = [steps for steps, state in zip(active, states) if state is not None]
+                if all(states):
+                    self.bell.get()
+        except KeyboardInterrupt:
+            self._drain(deadline=monotonic() + GRACE_SECONDS)
+            raise
+        except Exception:
+            # What was read before the source broke is still stored and counted.
+            self._drain(deadline=None)
+            raise
+        finally:
+            for steps in active:
+                steps.close()
+
+    def _drain(self, deadline: float | None) -> None:
+        with contextlib.suppress(FlowrtError, Empty):
+            for run in self._runs:
+                run.drain(deadline)
+
+
 class IndexRun:
-    def __init__(self, writer: Writer, window: Window, report: Report, redo: bool) -> None:
-        self._writer, self._window, self._report, self._redo = writer, window, report, redo
+    def __init__(self, runs: Runs, window: Window) -> None:
+        self._runs, self._window = runs, window
         self._replies: SimpleQueue[Submission] = SimpleQueue()
         self._sizes: dict[Submission, int] = {}
         self._latest: deque[bool] = deque(maxlen=ERROR_WINDOW)
         self._last_error = ""
+        # Whether the flow itself has stopped, as opposed to this run.
+        self.has_halted = False
 
-    def run(self, writes: Iterable[Write], request_size: int) -> None:
+    def steps(self, writes: Iterable[Write], request_size: int) -> Steps:
+        """They end, or raise, once nothing is in flight."""
         try:
-            try:
-                self._feed(writes, request_size)
-            except Exception:
-                # What was read before the source broke is still stored and counted.
-                with contextlib.suppress(RunError):
-                    self._drain(deadline=None)
-                raise
-            self._drain(deadline=None)
-        except KeyboardInterrupt:
-            with contextlib.suppress(RunError, Empty):
-                self._drain(deadline=monotonic() + GRACE_SECONDS)
+            yield from self._feed(writes, request_size)
+        except Exception:
+            if not self.has_halted:
+                yield from self._until(lambda: not self._sizes)
             raise
+        yield from self._until(lambda: not self._sizes)
 
-    def _feed(self, writes: Iterable[Write], request_size: int) -> None:
-        limit = self._window.max_bytes / 8
+    def _feed(self, writes: Iterable[Write], request_size: int) -> Steps:
+        limit, runs = self._window.max_bytes / 8, self._runs
         for group, size in in_requests(writes, request_size, lambda: limit, _weigh):
-            while not self._window.admits(size):
-                self._take()
+            yield from self._until(partial(self._window.admits, size))
             self._check_budget()
-            submission = Submission(group, self._done, self._redo)
+            submission = Submission(group, self._done, runs.redo)
             self._window.take(size)
             self._sizes[submission] = size
-            self._report.sent += len(group)
-            self._writer.submit(submission)
-            while not self._window.admits() or not self._replies.empty():
+            runs.report.sent += len(group)
+            runs.writer.submit(submission)
+            yield False
+            yield from self._until(self._window.admits)
+
+    def _until(self, condition: Callable[[], bool]) -> Steps:
+        while True:
+            while not self._replies.empty():
                 self._take()
+            if condition():
+                return
+            yield True
 
     def _check_budget(self) -> None:
         if (failed := self._latest.count(True)) >= ERROR_BUDGET:
@@ -96,7 +149,7 @@ class IndexRun:
                 f"documents failed. The last error: {self._last_error}"
             )
 
-    def _drain(self, deadline: float | None) -> None:
+    def drain(self, deadline: float | None) -> None:
         while self._sizes:
             self._take(deadline and max(0.0, deadline - monotonic()))
 
@@ -104,11 +157,12 @@ class IndexRun:
         submission = self._replies.get(timeout=timeout)
         self._window.release(self._sizes.pop(submission))
         if submission.error:
+            self.has_halted = True
             raise submission.error
 
     def _done(self, submission: Submission) -> None:
         """Counts in the writer's thread, where no interrupt can tear the books."""
-        report = self._report
+        report = self._runs.report
         counts: Counter[tuple[str, str]] = Counter()
         for write, result in zip(submission.writes, submission.results):
             if result is None:
@@ -128,6 +182,7 @@ class IndexRun:
             if name:
                 report.inputs.setdefault(name, Counter())[status] += count
         self._replies.put(submission)
+        self._runs.bell.put(None)
 
 
 def _weigh(write: Write) -> int:

@@ -9,11 +9,11 @@ from typing import Any, Literal
 from flowrt.executor import Encoder
 from flowrt.routing.plan import Plan, Pool, Stage
 from flowrt.spec.model import GATEWAY, FlowSpec, PodSpec
+from flowrt.spec.schema import DEFAULT_CONCURRENCY
 from flowrt.store.indexer import Indexer
 
 MAX_AUTO_REPLICAS = 16
 WRITE_BATCH_WAIT = 0.2
-DEFAULT_CONCURRENCY = 16
 CACHE_FOLDER = ".flowrt-cache"
 # A request stays in flight until its slowest document is done, so the window holds this many
 # times what the waiting pods work on.
@@ -116,12 +116,19 @@ class Planner:
     """Builds the plan of one operation.
 
     With `look_up`, indexers are first asked for what they know: in a write, the vectors that
-    need no encoding; in a search, the statistics that span shards.
+    need no encoding; in a search, the statistics that span shards. Documents of `collection`
+    pass by the pods that belong to other inputs.
     """
 
     def __init__(
-        self, spec: FlowSpec, pools: Mapping[str, Pool], operation: Operation, look_up: bool
+        self,
+        spec: FlowSpec,
+        pools: Mapping[str, Pool],
+        operation: Operation,
+        look_up: bool,
+        collection: str = "",
     ) -> None:
+        self.collection = collection
         self.spec, self.pools, self.operation, self.look_up = spec, pools, operation, look_up
         self.stages = [Stage(GATEWAY)]
         self.outside_writers: list[int] = []
@@ -140,7 +147,7 @@ class Planner:
         return len(self.stages) - 1
 
     def _add_pod(self, pod: PodSpec, source: int) -> int:
-        if pod.executor is None:
+        if pod.executor is None or not (self.operation == "search" or pod.takes(self.collection)):
             return source
         if not pod.stateful:
             return self._add_stateless(pod, source)

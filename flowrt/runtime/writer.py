@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
@@ -44,6 +44,8 @@ class Submission:
     on_done: Callable[[Submission], None]
     # Process even what is unchanged, or failed for good.
     redo: bool = False
+    # If set, no request holds more of these writes, or any other with them.
+    batch_size: int = 0
     results: list[Result | None] = field(default_factory=list)
     error: FlowrtError | None = None
     left: int = 0
@@ -66,9 +68,18 @@ class Writer:
     """One thread owns the ledger. Whatever finishes together is published together."""
 
     def __init__(
-        self, ledger: Ledger, gateway: Gateway, plans: Callable[[Operation, bool], Plan], shape: str
+        self,
+        ledger: Ledger,
+        gateway: Gateway,
+        plans: Callable[[Operation, bool, str], Plan | None],
+        shape: str,
+        routed: Container[str] = (),
     ) -> None:
-        """`plans` takes an operation, and whether its work is to be done afresh."""
+        """`plans` takes an operation, whether its work is to be done afresh, and a collection.
+
+        That is one of `routed`, or "" for any other. It gives None if no pod would store it.
+        """
+        self._routed = routed
         self._ledger, self._gateway, self._plans = ledger, gateway, plans
         self._order: KeyOrder[_Job] = KeyOrder()
         self._inbox: SimpleQueue[Submission | tuple[Request, list[_Job]] | None] = SimpleQueue()
@@ -157,6 +168,13 @@ class Writer:
         for job, key in zip(jobs, keys):
             job.before = before = entries.get(key)
             write, failure, redo = job.write, failures.get(key), job.submission.redo
+            if write.decide and not job.outcome:
+                decided = write.decide(before.version if before else 0)
+                if isinstance(decided, Result):
+                    self._end(job, decided)
+                    continue
+                if decided is not write.doc:
+                    write.doc, job.content = decided, self._hash(decided)
             if failure and failure.permanent and failure.content == job.content and not redo:
                 if write.stamp and write.stamp != failure.stamp:
                     moved = failure._replace(input=write.input, stamp=write.stamp, file=write.file)
@@ -185,21 +203,39 @@ class Writer:
         return jobs
 
     def _send(self, operation: Operation, jobs: list[_Job]) -> None:
-        if not jobs:
+        groups: dict[tuple[str, Submission | None], list[_Job]] = {}
+        if self._routed or any(job.submission.batch_size for job in jobs):
+            for job in jobs:
+                route = job.key[0] if job.key[0] in self._routed else ""
+                apart = job.submission if job.submission.batch_size else None
+                groups.setdefault((route, apart), []).append(job)
+        elif jobs:
+            groups["", None] = jobs
+        for (route, apart), group in groups.items():
+            size = apart.batch_size if apart else len(group)
+            for start in range(0, len(group), size):
+                self._request(operation, route, group[start : start + size])
+
+    def _request(self, operation: Operation, route: str, jobs: list[_Job]) -> None:
+        plan = self._plans(operation, any(job.submission.redo for job in jobs), route)
+        if plan is None:
+            for job in jobs:
+                reason = f"no pod takes the collection `{job.key[0]}`; use that of an input"
+                job.outcome = Outcome("failed", reason, "gateway")
+                self._record(job)
             return
         try:
             batch = Batch.of([job.write.doc for job in jobs])
         except (TypeError, ValueError, AttributeError) as error:
             for job in jobs:
                 if len(jobs) > 1:
-                    self._send(operation, [job])
+                    self._request(operation, route, [job])
                 else:
                     job.outcome = job.write.unreadable = Outcome("failed", str(error), "gateway")
                     self._record(job)
             return
         versions = codec.dumps([job.version for job in jobs])
         batch = Batch(batch.size, batch.columns | {"version": versions}, batch.children)
-        plan = self._plans(operation, any(job.submission.redo for job in jobs))
         request = Request(plan, batch, lambda done: self._inbox.put((done, jobs)), is_tracing())
         if operation == "index":
             self._first_versions[request] = jobs[0].version

@@ -1,5 +1,6 @@
 """A write, and how it ended."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -21,6 +22,9 @@ class Write:
     # The state of the file that it was read from and, for a record, that file's id.
     stamp: bytes = b""
     file: str = ""
+    # Called in the writer's thread when the write's turn comes, with the key's live version or 0.
+    # It gives the document to write under that key, or a result that ends the write untried.
+    decide: "Callable[[int], Document | Result] | None" = None
 
 
 class Result(NamedTuple):

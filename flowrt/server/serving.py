@@ -80,10 +80,16 @@ def serve(
         )
         # A full collection would otherwise walk every imported module in the middle of a query.
         gc.freeze()
+        # A large write makes many objects and no cycles.
+        gc.set_threshold(100_000)
         switcher = stack.enter_context(
             contextlib.closing(Switcher(service, loaders, settings.queue))
         )
-        _Server(config, service, _url(listener), switcher).run([listener])
+        try:
+            _Server(config, service, _url(listener), switcher).run([listener])
+        finally:
+            if writes and not service.error:
+                writes.flow.finish()
         if service.error:
             raise service.error
 

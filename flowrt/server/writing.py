@@ -33,7 +33,11 @@ class Applier:
         self._latest: dict[Key, asyncio.Future[None]] = {}
 
     async def apply(
-        self, request: Request, writes: Sequence[Write], scope: stored.Filter | None
+        self,
+        request: Request,
+        writes: Sequence[Write],
+        scope: stored.Filter | None,
+        batch_size: int = 0,
     ) -> list[Result]:
         """Returns once each write is durable or has failed. Once begun, it outlasts its client."""
         size = sum(weigh(write.doc) for write in writes)
@@ -48,7 +52,8 @@ class Applier:
             if earlier:
                 await asyncio.wait(earlier)
             refused = await self._refusals(writes, keys, scope) if scope else [None] * len(writes)
-            results = iter(await self._submit([w for w, no in zip(writes, refused) if not no]))
+            allowed = [write for write, no in zip(writes, refused) if not no]
+            results = iter(await self._submit(allowed, batch_size))
             return [refusal or next(results) for refusal in refused]
         finally:
             ended.set_result(None)
@@ -73,21 +78,23 @@ class Applier:
 
         return await asyncio.to_thread(check)
 
-    async def _submit(self, writes: Sequence[Write]) -> list[Result]:
+    async def _submit(self, writes: Sequence[Write], batch_size: int) -> list[Result]:
         done: asyncio.Future[Submission] = asyncio.get_running_loop().create_future()
-        self._served.flow.writer.submit(Submission(writes, resolver(done)))
+        self._served.flow.writer.submit(Submission(writes, resolver(done), batch_size=batch_size))
         submission = await done
         if submission.error:
             self._service.write_error = submission.error
             raise submission.error
+        self._served.flow.note_written()
         return [result for result in submission.results if result]
 
 
-def add_routes(router: APIRouter, service: Service) -> None:
+def add_routes(router: APIRouter, service: Service) -> Applier | None:
+    """Returns what other routes must write through, if this server writes."""
     if not (served := service.writes):
-        router.add_api_route("/api/index", _read_only, methods=["POST"], include_in_schema=False)
-        router.add_api_route("/api/delete", _read_only, methods=["POST"], include_in_schema=False)
-        return
+        router.add_api_route("/api/index", read_only, methods=["POST"], include_in_schema=False)
+        router.add_api_route("/api/delete", read_only, methods=["POST"], include_in_schema=False)
+        return None
     applier, workspace = Applier(service, served), served.flow.workspace
 
     @router.post("/api/index", response_model=IndexReply)
@@ -124,8 +131,10 @@ def add_routes(router: APIRouter, service: Service) -> None:
             results += await applier.apply(request, writes, scope)
         return Json({"delete": _reply(keys, results)})
 
+    return applier
 
-async def _read_only() -> None:
+
+async def read_only() -> None:
     raise Refusal(403, "this server is read-only; `flowrt serve FLOW` also takes writes")
 
 

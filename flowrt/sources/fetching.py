@@ -158,10 +158,12 @@ class RecordStream:
     Afterwards, `problem` says why it was not read to its end.
     """
 
-    def __init__(self, gateway: Gateway, source: Input, needs_text: bool) -> None:
+    def __init__(
+        self, gateway: Gateway, source: Input, needs_text: bool, keeps_columns: bool = False
+    ) -> None:
         self._gateway, self._source = gateway, source
         spec = source.spec.model_dump(exclude={"source", "tags_from"})
-        self._job = {"spec": spec, "needs_text": needs_text}
+        self._job = {"spec": spec, "needs_text": needs_text, "keeps_columns": keeps_columns}
         self.problem: Outcome | None = None
         self.is_misfit = False
         # How many records have been parsed, and from how many bytes of the file.

@@ -15,6 +15,7 @@ from flowrt.sources.places import Folder, Place, RemotePlace, SingleFile, Stream
 from flowrt.sources.search_index import SCHEMES, SearchIndex
 from flowrt.spec.schema import InputSpec
 from flowrt.spec.source import explain
+from flowrt.spec.waves import waves_of
 
 _MANUAL = "flowrt://manual"
 
@@ -43,10 +44,13 @@ def resolve_inputs(
     named = [_named(os.fspath(each), declared) for each in given] or list(declared.items())
     inputs: dict[str, Input] = {}
     for name, spec in named:
+        if spec.pods and settings.get("collection", spec.collection) != spec.collection:
+            raise UsageError(f"`{name}` has pods of its own, so only the flow sets its collection")
         new = make_input(name, _with_settings(spec, settings))
         if inputs.setdefault(new.name, new).place.address != new.place.address:
             raise UsageError(f"two inputs are named `{new.name}`; give each a name of its own")
-    return list(inputs.values())
+    wave = {name: number for number, names in enumerate(waves_of(declared)) for name in names}
+    return sorted(inputs.values(), key=lambda each: wave.get(each.name, 0))
 
 
 def _named(written: str, declared: Mapping[str, InputSpec]) -> tuple[str, InputSpec]:

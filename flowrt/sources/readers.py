@@ -5,7 +5,7 @@ import errno
 import itertools
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from flowrt import codec
 from flowrt.document import Document
@@ -92,6 +92,13 @@ class DocumentReader(Executor):
             raise PermanentError(reason)
 
 
+class _OpenFile(NamedTuple):
+    closing: contextlib.ExitStack
+    file: IO[bytes]
+    records: Iterator["Record"]
+    done: int
+
+
 class RecordReader(Executor):
     """Answers with the next part of a file, in `blob`.
 
@@ -100,18 +107,20 @@ class RecordReader(Executor):
 
     def open(self, context: Context) -> None:
         self._alive = context.alive
-        self._files = contextlib.ExitStack()
-        self._position: tuple[str, int] | None = None
+        # By reading, the oldest first. Inputs that run side by side ask in turns.
+        self._open: dict[str, _OpenFile] = {}
 
     def close(self) -> None:
-        self._files.close()
+        for each in self._open.values():
+            each.closing.close()
 
     def process(self, doc: Document) -> None:
         from flowrt.sources import objects, records
         from flowrt.spec.schema import InputSpec
 
         job, doc.parameters = doc.parameters, {}
-        layout = records.Layout(InputSpec.model_construct(**job["spec"]), job["needs_text"])
+        spec = InputSpec.model_construct(**job["spec"])
+        layout = records.Layout(spec, job["needs_text"], job["keeps_columns"])
         packed: list[bytes] = []
         try:
             if "lines" in job:
@@ -131,27 +140,33 @@ class RecordReader(Executor):
         doc.blob = codec.dumps(packed)
 
     def _next_part(self, job: dict[str, Any], layout: Any, packed: list[bytes]) -> dict[str, Any]:
-        position, self._position = self._position, None
-        if position != (job["reading"], job["done"]):
-            self._records = self._start(job, layout)
-        size = 0
-        for record in self._records:
-            packed.append(_pack(record))
-            if (size := size + len(packed[-1])) > PART_BYTES or len(packed) >= PART_RECORDS:
-                self._position = job["reading"], job["done"] + len(packed)
-                return {"offset": job["size"] if self._file.closed else self._file.tell()}
-        self._check_unchanged(job)
-        self._files.close()
+        from flowrt.spec.schema import MAX_INPUTS_AT_ONCE
+
+        if len(self._open) > MAX_INPUTS_AT_ONCE:
+            self._open.pop(next(iter(self._open))).closing.close()
+        left = self._open.pop(job["reading"], None)
+        with left.closing if left else contextlib.ExitStack() as closing:
+            if left and left.done == job["done"]:
+                file, records = left.file, left.records
+            else:
+                file = closing.enter_context(Location(*job["location"]).open())
+                records = self._start(job, file, layout)
+            size = 0
+            for record in records:
+                packed.append(_pack(record))
+                if (size := size + len(packed[-1])) > PART_BYTES or len(packed) >= PART_RECORDS:
+                    done = job["done"] + len(packed)
+                    self._open[job["reading"]] = _OpenFile(closing.pop_all(), file, records, done)
+                    return {"offset": job["size"] if file.closed else file.tell()}
+            self._check_unchanged(job)
         return {}
 
-    def _start(self, job: dict[str, Any], layout: Any) -> Iterator["Record"]:
+    def _start(self, job: dict[str, Any], file: IO[bytes], layout: Any) -> Iterator["Record"]:
         from flowrt.sources.records import read_records
 
-        self._files.close()
-        self._file = self._files.enter_context(Location(*job["location"]).open())
         if job["done"]:
             self._check_unchanged(job)
-        records = read_records(self._file, job["type"], layout, self._alive)
+        records = read_records(file, job["type"], layout, self._alive)
         for _ in itertools.islice(records, job["done"]):
             self._alive()
         return records

@@ -14,6 +14,7 @@ from flowrt.document import Document, Outcome
 from flowrt.errors import UsageError
 from flowrt.runtime.gateway import Gateway
 from flowrt.runtime.planner import is_encoder
+from flowrt.runtime.waves import OTHERS
 from flowrt.runtime.writes import Write
 from flowrt.sources.fetching import RecordStream, parse_documents
 from flowrt.sources.history import History
@@ -60,27 +61,32 @@ class Reading:
         # By type, the files that flowrt does not read; by input, the documents it need not read.
         self.skipped: Counter[str] = Counter()
         self.settled: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.is_complete = False
         self.not_empty: set[str] = set()
         # Ids of the files and folders that were not read whole.
         self.doubtful: set[str] = set()
-        self._needs_text = any(
-            is_encoder(pod) or getattr(pod.executor.cls, "holds", "") == "chunks"
-            for pod in flow.spec.pods
-            if pod.executor
-        )
         # Noting each record's id costs time, so it is done only where something depends on it.
         first = inputs[0]
         self._notes_ids = len(inputs) > 1 or first.spec.prune or not first.place.is_single
         self._documents = self._record_bytes = self._records_read = self._bytes_read = 0
-        self._stream: RecordStream | None = None
-        self._is_listed = False
+        self._streams: set[RecordStream] = set()
+        self._is_listed = self._has_begun = False
+        self._left = sys.maxsize if limit is None else limit
+        self.turns = list(dict.fromkeys(map(self.turn_of, inputs)))
+        self._unread = set(self.turns)
+
+    def turn_of(self, source: Input) -> str:
+        """Each input of the flow's own is read by itself, and all others together."""
+        return source.name if source.name in self._flow.spec.inputs else OTHERS
+
+    @property
+    def is_complete(self) -> bool:
+        return self._limit is None and not self._unread
 
     @property
     def expected(self) -> int | None:
         """An estimate of the number of writes, for a progress display."""
         records, size = self._records_read, self._bytes_read
-        if stream := self._stream:
+        for stream in self._streams.copy():
             records, size = records + stream.parsed, size + stream.offset
         if not self._is_listed or (self._record_bytes and not size):
             return self._limit
@@ -90,32 +96,41 @@ class Reading:
     def __iter__(self) -> Iterator[Write]:
         return itertools.chain.from_iterable(self.bursts())
 
-    def bursts(self) -> Iterator[Iterator[Write]]:
+    def bursts(self, turn: str | None = None) -> Iterator[Iterator[Write]]:
         """The writes in runs, each of which ends where the source has nothing more at hand."""
-        writes = self._limited()
+        writes = itertools.chain(*map(self._limited, self.turns if turn is None else [turn]))
         for first in writes:
             if first:
                 yield itertools.chain([first], iter(lambda: next(writes, None), None))
 
-    def _limited(self) -> Flowing:
-        self._list()
-        left = sys.maxsize if self._limit is None else self._limit
-        left -= sum(counts.total() for counts in self.settled.values())
-        if left <= 0:
-            return
-        for write in self._read():
-            yield write
-            if write and not (left := left - 1):
+    def _limited(self, turn: str) -> Flowing:
+        self.begin()
+        writes = self._read(turn)
+        while self._left > 0:
+            try:
+                write = next(writes)
+            except StopIteration:
+                self._unread.discard(turn)
                 return
-        self.is_complete = self._limit is None
+            self._left -= write is not None
+            yield write
 
     # Listing
+
+    def begin(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._list()
+            self._left -= sum(counts.total() for counts in self.settled.values())
+
+    def _queue(self, number: int, kind: str, detail: object) -> None:
+        self.scratch.push(f"work {self.turn_of(self.inputs[number])}", [number, kind, detail])
 
     def _list(self) -> None:
         found = 0
         for number, source in enumerate(self.inputs):
             if isinstance(source.place, Stream):
-                self.scratch.push("work", [number, "stream", None])
+                self._queue(number, "stream", None)
                 continue
             selection = Selection(source, self._flow.spec, self._flow.shape, self._flow.workspace)
             file = None
@@ -134,7 +149,7 @@ class Reading:
     def _pass(self, number: int, id: str, passed: Passed) -> None:
         if passed.error:
             self.doubtful.add(id)
-            self.scratch.push("work", [number, "error", [id, passed.error]])
+            self._queue(number, "error", [id, passed.error])
             self._documents += 1
         else:
             self.skipped[passed.kind] += 1
@@ -151,7 +166,7 @@ class Reading:
         if history and (outcome := history.outcome(source, file)):
             self.settled[source.name][outcome] += 1
         else:
-            self.scratch.push("work", [number, file.holds, file])
+            self._queue(number, file.holds, file)
             self.scratch.mark("arrived", file.stamp[:MOVE_BYTES])
             self._documents += 1
 
@@ -164,7 +179,7 @@ class Reading:
             if self._notes_ids:
                 self.scratch.claim_all(history.keys_from(source, file), file.id)
         else:
-            self.scratch.push("work", [number, file.holds, file])
+            self._queue(number, file.holds, file)
             self._record_bytes += file.size
 
     def _note_known(self, source: Input, file: File, history: History) -> None:
@@ -194,8 +209,8 @@ class Reading:
 
     # Parsing
 
-    def _read(self) -> Flowing:
-        for kind, run in itertools.groupby(self.scratch.queued("work"), lambda item: item[1]):
+    def _read(self, turn: str) -> Flowing:
+        for kind, run in itertools.groupby(self.scratch.queued(f"work {turn}"), lambda x: x[1]):
             if kind == "document":
                 yield from self._parse((self.inputs[n], File(*file)) for n, _, file in run)
                 continue
@@ -239,11 +254,20 @@ class Reading:
                 doc.id, doc.collection = file.id, source.spec.collection
                 yield Write(doc, "index", source.name, file.id, None, file.stamp)
 
+    def _record_stream(self, source: Input) -> RecordStream:
+        pods = [pod for pod in self._flow.spec.pods if pod.takes(source.spec.collection)]
+        classes = {pod.executor.cls for pod in pods if pod.executor}
+        needs_text = any(map(is_encoder, pods)) or any(
+            getattr(cls, "holds", "") == "chunks" for cls in classes
+        )
+        keeps_columns = any(getattr(cls, "sends_rows", False) for cls in classes)
+        return RecordStream(self._flow.gateway, source, needs_text, keeps_columns)
+
     def _record_file(self, number: int, file: File) -> Flowing:
         source = self.inputs[number]
-        stream = self._stream = RecordStream(self._flow.gateway, source, self._needs_text)
+        self._streams.add(stream := self._record_stream(source))
         yield from self._records(source, stream.of_file(file), file.id, file.stamp, file.side_tags)
-        self._stream = None
+        self._streams.remove(stream)
         self._records_read += stream.parsed
         self._bytes_read += file.size
         if problem := stream.problem:
@@ -255,7 +279,7 @@ class Reading:
 
     def _pipe(self, source: Input) -> Flowing:
         assert isinstance(source.place, Stream)
-        stream, path = RecordStream(self._flow.gateway, source, self._needs_text), source.place.path
+        stream, path = self._record_stream(source), source.place.path
         with open(path, "rb") if path else nullcontext(sys.stdin.buffer) as pipe:
             yield from self._records(source, stream.of_pipe(pipe.fileno()), source.name, b"", None)
         if stream.problem:

@@ -40,8 +40,9 @@ class Record(NamedTuple):
 class Layout:
     """Which fields are a record's id and text. A file with no such fields raises UsageError."""
 
-    def __init__(self, spec: InputSpec, needs_text: bool) -> None:
-        self.spec, self._needs_text = spec, needs_text
+    def __init__(self, spec: InputSpec, needs_text: bool, keeps_columns: bool = False) -> None:
+        """With `keeps_columns`, a field that `id` or `text` does not give exactly stays a tag."""
+        self.spec, self._needs_text, self._keeps_columns = spec, needs_text, keeps_columns
         self._template = [part[:2] for part in string.Formatter().parse(spec.template or "")]
         self._named = [name for _, name in self._template if name] or spec.text_fields
         self._text_fields = _TEXT_FIELDS if self._named is None else self._named
@@ -89,7 +90,7 @@ class Layout:
     def _record(
         self, line: int, fields: dict[str, Any], types: Mapping[str, cells.Convert]
     ) -> Record:
-        _check_nesting(fields.values())
+        check_nesting(fields.values())
         id_field, text_fields, not_tags = self._roles(tuple(fields))
         if self._needs_text and self._text_fields and not text_fields:
             wanted = " or ".join(f"`{name}`" for name in self._text_fields)
@@ -107,6 +108,10 @@ class Layout:
                 tags[name] = convert(value)
             else:
                 del tags[name]
+        if self._keeps_columns:
+            for name in sorted(not_tags & fields.keys() - {"id"}):
+                if not text or (name, fields[name]) != ("text", text):
+                    tags[name] = fields[name]
         given = _id(fields[id_field]) if id_field else ""
         return Record(line, "", given or _made_id(fields), bool(given), text, tags)
 
@@ -117,7 +122,7 @@ def _made_id(fields: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(codec.dumps(sorted(each for each in written if each[1])))
 
 
-def _check_nesting(values: Iterable[Any]) -> None:
+def check_nesting(values: Iterable[Any]) -> None:
     for _ in range(MAX_NESTING):
         nested = [each for each in values if isinstance(each, dict | list)]
         if not nested:

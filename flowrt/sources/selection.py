@@ -53,7 +53,8 @@ class Selection:
         classes = (pod.executor.cls for pod in flow.pods if pod.executor)
         self._media = tuple(kind for cls in classes for kind in getattr(cls, "media_types", ()))
         selecting = {"source", "include", "exclude", "follow_links", "records", "prune"}
-        mapping = spec.model_dump(exclude=selecting | {"tags_from"})
+        pacing = {"needs", "concurrency", "preserve_order", "after_failure"}
+        mapping = spec.model_dump(exclude=selecting | pacing | {"tags_from"})
         self._settings = {
             "document": repr([READERS_VERSION, shape, spec.collection, spec.encoding]),
             "records": repr([READERS_VERSION, shape, mapping]),

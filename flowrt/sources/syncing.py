@@ -31,16 +31,29 @@ class Sync:
         self._history, self._allow_mass_delete = history, allow_mass_delete
         self._held_before: Counter[str] = Counter()
 
-    def bursts(self) -> Iterator[Iterator[Write]]:
+    def begin(self) -> None:
         for source in self.reading.inputs:
             if self._history and _mirrors(source):
                 self._held_before[source.name] = self._history.count_live(source)
+        self.reading.begin()
+
+    def bursts(self) -> Iterator[Iterator[Write]]:
+        self.begin()
         yield from self.reading.bursts()
         # Last, so that a file which only moved still finds its vectors.
+        for turn in self.reading.turns:
+            yield from self.removals(turn)
+
+    def removals(self, turn: str) -> Iterator[Iterator[Write]]:
         if self.reading.is_complete and self._history:
-            for number, source in enumerate(self.reading.inputs):
+            sources = enumerate(self.reading.inputs)
+            own = {number: each for number, each in sources if self.reading.turn_of(each) == turn}
+            for number, source in own.items():
                 self._find_leavers(self._history, number, source)
-            yield self._removals()
+            yield self._removals(own)
+
+    def has_known_failures(self, name: str) -> bool:
+        return name in self.reading.settled and self.reading.settled[name]["known"] > 0
 
     def _find_leavers(self, history: History, number: int, source: Input) -> None:
         scratch, lost = self.reading.scratch, 0
@@ -80,9 +93,9 @@ class Sync:
             id = id.rpartition("/")[0]
         return bool(id)
 
-    def _removals(self) -> Iterator[Write]:
+    def _removals(self, sources: dict[int, Input]) -> Iterator[Write]:
         scratch = self.reading.scratch
-        for number, source in enumerate(self.reading.inputs):
+        for number, source in sources.items():
             if scratch.is_marked("refused", source.name):
                 continue
             for collection, id, action in scratch.queued(f"leaving {number}"):

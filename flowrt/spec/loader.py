@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from flowrt.errors import FlowError, Problem, UsageError, suggest
-from flowrt.spec import dialect
+from flowrt.spec import dialect, gql_ingest, waves
 from flowrt.spec.model import GATEWAY, ExecutorSpec, FlowSpec, PodSpec, ReaderSpec
 from flowrt.spec.schema import (
     MAX_PODS,
@@ -44,6 +44,7 @@ def load_spec(
     root = Place(source)
     if isinstance(source.value, dict):
         dialect.translate_flow(source.value, root)
+        gql_ingest.translate_flow(source.value, root)
     if not isinstance(source.value, dict) or not source.value.get("pods"):
         root.validate(FlowFile, source.value, pods=[])
         root.report("a flow needs at least one pod under `pods`")
@@ -55,11 +56,13 @@ def load_spec(
     modules = python_files(options.py_modules, root["with"]["py_modules"])
     pods = {name: _pods(name, *entries[name], needs[name], modules) for name in entries}
     order = _sorted(entries, needs)
-    inputs = {name: _input(value, place) for name, value, place in _section(root, "inputs")}
+    inputs = {name: _input(name, value, place) for name, value, place in _section(root, "inputs")}
+    waves.check_needs(inputs, root["inputs"])
+    waves.check_pods(inputs, pods, root["inputs"])
     readers = [_reader(*each, modules) for each in _section(root, "readers")]
     if problems:
         raise FlowError(problems)
-    flat = _flatten([pods[name] for name in order], order)
+    flat = _flatten([waves.assigned(name, pods[name], inputs, options) for name in order], order)
     given = source.variables.given
     return FlowSpec(
         source.path, options, flat, inputs, file.env, given, tuple(filter(None, readers))
@@ -82,15 +85,17 @@ def _section(root: Place, name: str) -> list[tuple[str, Any, Place]]:
     return [(key, value, root[name][key]) for key, value in section.items()]
 
 
-def _input(value: Any, place: Place) -> InputSpec:
+def _input(name: str, value: Any, place: Place) -> InputSpec:
     keys = value if isinstance(value, dict) else {"source": value}
     spec = place.validate(InputSpec, keys, source="-")
+    if spec.pods and "collection" not in spec.model_fields_set:
+        spec = spec.model_copy(update={"collection": name})
     if spec.template and spec.text_fields:
         place["template"].report("give either `template` or `text_fields`, not both")
     paths = {
-        name: _location(written, place)
-        for name in ("source", "tags_from")
-        if (written := getattr(spec, name))
+        key: _location(written, place)
+        for key in ("source", "tags_from")
+        if (written := getattr(spec, key))
     }
     return spec.model_copy(update=paths)
 

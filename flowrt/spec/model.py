@@ -38,6 +38,11 @@ class PodSpec:
     place: str
     # Set on a pod whose `uses_after` takes the place of the top-k cut.
     reduced_later: bool = False
+    # Those of the inputs that name it in their `pods`.
+    collections: frozenset[str] = frozenset()
+
+    def takes(self, collection: str) -> bool:
+        return not self.collections or collection in self.collections
 
     @property
     def stateful(self) -> bool:
@@ -67,6 +72,11 @@ class FlowSpec:
     env: Mapping[str, str]
     variables: Mapping[str, str]
     readers: tuple[ReaderSpec, ...] = ()
+
+    @property
+    def routed(self) -> frozenset[str]:
+        """The collections that have pods of their own."""
+        return frozenset().union(*(pod.collections for pod in self.pods))
 
     def read_only(self) -> "FlowSpec":
         """The same flow, with writes blocked in every pod."""

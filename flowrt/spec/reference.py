@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from flowrt.spec import dialect
+from flowrt.spec import dialect, gql_ingest
 from flowrt.spec.schema import (
     ExecutorFile,
     FlowFile,
@@ -25,6 +25,8 @@ def json_schema() -> dict[str, Any]:
             # Any value may be a variable, whose type an editor cannot know.
             about = {key: field.pop(key) for key in ("description", "default") if key in field}
             model["properties"][name] = {"anyOf": [field, _VARIABLE], **about}
+    for block in gql_ingest.BLOCKS:
+        schema["properties"][block] = {"type": "object", "description": "As in gql-ingest."}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 

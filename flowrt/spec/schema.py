@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, Confi
 
 MAX_PODS = 200
 MAX_WORKERS = 256
+MAX_INPUTS_AT_ONCE = 64
+DEFAULT_CONCURRENCY, MAX_CONCURRENCY = 16, 1000
 
 
 def _as_list(value: object) -> object:
@@ -42,6 +44,8 @@ def _template(text: str) -> str:
 Names = Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=list[str] | str)]
 Count = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Size = Annotated[ByteSize, Field(gt=0)]
+Rows = Annotated[int, Field(ge=1, le=MAX_CONCURRENCY)]
+AfterFailure = Literal["try", "skip"]
 Uses = str | dict[str, Any]
 Polling = Annotated[Literal["ANY", "ALL", "ALL_ASYNC"], BeforeValidator(_upper)]
 
@@ -127,7 +131,7 @@ class PodOptions(PodDefaults):
         "Calls that each worker of an `async` executor has under way at once. By default "
         "the executor's choice, else 16, or 1 if it is stateful.",
         ge=1,
-        le=1000,
+        le=MAX_CONCURRENCY,
     )
     cache: Names = key(
         [], "Fields, such as `text` or `tags.sku`, by which the pod's output is kept and reused."
@@ -152,6 +156,16 @@ class FlowOptions(PodDefaults):
     read_timeout: float = key(
         60, "Seconds that reading a file may go on without progress; -1 for no limit.", ge=-1
     )
+    inputs_at_once: int = key(
+        1, "Named inputs of one wave that run side by side.", ge=1, le=MAX_INPUTS_AT_ONCE
+    )
+    input_concurrency: Rows | None = key(
+        None, "Rows of one input in flight. By default as many as `prefetch` allows."
+    )
+    preserve_order: bool = key(False, "End each row of an input before starting the next.")
+    after_failure: AfterFailure = key(
+        "try", "Whether to `try` or `skip` an input that needs one with a failed row."
+    )
     port_expose: int | None = key(None, "The HTTP port. By default 45678.", ge=0, le=65535)
 
 
@@ -161,7 +175,14 @@ class InputSpec(Keys):
         "A file, a folder, a glob, an fsspec URL, `opensearch://host:port/index`, or `-` for "
         "standard input.",
     )
-    collection: str = key("default", "The collection that its documents go to.", min_length=1)
+    collection: str = key(
+        "default", "The collection that its documents go to. With `pods`, its name.", min_length=1
+    )
+    needs: Names = key([], "The inputs whose rows must have ended before this one starts.")
+    pods: Names = key([], "Pods that take only the inputs which name them here.")
+    concurrency: Rows | None = key(None, "Its rows in flight. By default `input_concurrency`.")
+    preserve_order: bool | None = key(None, "The flow's `preserve_order`, for this input.")
+    after_failure: AfterFailure | None = key(None, "The flow's `after_failure`, for this input.")
     include: Names = key([], "Patterns of the files to read. By default all of a known type.")
     exclude: Names = key([], "Patterns of the files and folders to leave out.")
     follow_links: bool = key(False, "Follow symbolic links that lead out of the folder.")

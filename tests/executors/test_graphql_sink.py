@@ -2,95 +2,15 @@
 
 import asyncio
 import json
-import socket
-import sqlite3
-import threading
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
-import strawberry
-import uvicorn
 from aiohttp import web
-from strawberry.asgi import GraphQL
+from shop import MAPPINGS, MUTATIONS, shop  # noqa: F401
 
 from flowrt import Document, Flow, FlowError, RunError
 from mock_services import refusal, serving
 from support import wait_until
-
-MUTATIONS = {
-    "users": "mutation($id: ID!, $name: String!, $admin: Boolean) "
-    "{ addUser(id: $id, name: $name, admin: $admin) }",
-    "products": "mutation($product: Product!) { addProduct(product: $product) }",
-    "orders": "mutation($id: ID!, $user: ID!, $product: ID!, $count: Int! = 1) "
-    "{ addOrder(id: $id, user: $user, product: $product, count: $count) }",
-}
-MAPPINGS = {
-    "products": {"product": {"id": "id", "price": "cost", "sizes": "sizes"}},
-    "orders": {"user": "buyer"},
-}
-
-
-@strawberry.input
-class Product:
-    id: strawberry.ID
-    price: float
-    sizes: list[int] | None = None
-
-
-@pytest.fixture
-def shop():
-    db, calls = sqlite3.connect(":memory:", check_same_thread=False), Counter()
-    db.executescript("""PRAGMA foreign_keys=1;
-        CREATE TABLE users (id PRIMARY KEY, name, admin);
-        CREATE TABLE products (id PRIMARY KEY, price, sizes);
-        CREATE TABLE orders (id PRIMARY KEY, user REFERENCES users, product REFERENCES products, n);
-    """)
-
-    def insert(table, *values):
-        calls[values[0]] += 1
-        return db.execute(
-            f"INSERT INTO {table} VALUES ({','.join('?' * len(values))})", values
-        ).rowcount
-
-    ID = strawberry.ID
-
-    @strawberry.type
-    class Mutation:
-        @strawberry.mutation
-        def add_user(self, id: ID, name: str, admin: bool | None = None) -> int:
-            return insert("users", id, name, admin)
-
-        @strawberry.mutation
-        def add_product(self, product: Product) -> int:
-            return insert("products", product.id, product.price, json.dumps(product.sizes))
-
-        @strawberry.mutation
-        def add_order(self, id: ID, user: ID, product: ID, count: int) -> int:
-            return insert("orders", id, user, product, count)
-
-        @strawberry.mutation
-        def remove_user(self, id: ID) -> int:
-            return db.execute("DELETE FROM users WHERE id = ?", [id]).rowcount
-
-    @strawberry.type
-    class Query:
-        ready: bool = True
-
-    app = GraphQL(strawberry.Schema(Query, Mutation))
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, loop="asyncio"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
-        yield SimpleNamespace(
-            url=url,
-            calls=calls,
-            rows=lambda t: db.execute(f"SELECT * FROM {t} ORDER BY id").fetchall(),
-        )
-        server.should_exit = True
-        thread.join()
-    db.close()
 
 
 def flow_file(project, url, entity="users", arguments=None, **keys):
@@ -112,7 +32,7 @@ def success():
     return web.json_response({"data": {"addUser": 1}})
 
 
-def test_three_entities_load_from_csv_and_a_rerun_sends_only_what_failed(project, shop):
+def test_three_entities_load_from_csv_and_a_rerun_sends_only_what_failed(project, shop):  # noqa: F811
     def index(entity, csv, status=0):
         file, flow = project.write(f"{entity}.csv", csv), flow_file(project, shop.url, entity)
         return project.json("index", flow, file, "-w", f"{entity}-workspace", status=status)
@@ -136,7 +56,7 @@ def test_three_entities_load_from_csv_and_a_rerun_sends_only_what_failed(project
     assert [id for id, count in shop.calls.items() if count > 1] == ["o2"]
 
 
-def test_a_delete_needs_its_mutation_and_lets_the_row_be_sent_again(project, shop):
+def test_a_delete_needs_its_mutation_and_lets_the_row_be_sent_again(project, shop):  # noqa: F811
     with load(project, shop.url) as flow:
         flow.index(users(2))
         assert "no `delete_mutation`" in flow.delete(["0"]).failures[0].error

@@ -117,14 +117,14 @@ def index(
 def _sync(
     flow: "Flow", inputs: Iterable[str], options: dict[str, Any], as_json: bool, quiet: bool = False
 ) -> int:
-    """Returns how many documents failed."""
+    """Returns how many documents failed, and inputs were skipped for a failure."""
     from flowrt.cli import progress
     from flowrt.runtime.index_run import Report
 
     report, display = Report(), progress.Display(flow.spec, quiet)
     with progress.reported(report, as_json, display):
         flow.sync(list(inputs), report=report, on_start=display.follow, **options)
-    return report.failed
+    return report.failed + len(report.skipped_inputs)
 
 
 def _watch(flow: "Flow", inputs: tuple[str, ...], options: dict[str, Any], as_json: bool) -> None:

@@ -2,20 +2,13 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from flowrt.cli.options import SOME_FAILED, command, json_option, variables_option
 from flowrt.cli.output import excerpt, plain, print_json
-
-if TYPE_CHECKING:
-    from flowrt.flow import Flow
-    from flowrt.runtime.writes import Write
-    from flowrt.store.ledger import Ledger
 
 
 @command("failed")
@@ -53,7 +46,6 @@ def retry(variables: dict[str, str], as_json: bool, workspace: Path) -> None:
     from flowrt.flow import Flow
     from flowrt.runtime.index_run import Report
     from flowrt.spec.loader import load_spec
-    from flowrt.store.ledger import Ledger
     from flowrt.store.manifest import Manifest
 
     manifest, report = Manifest.read(workspace), Report()
@@ -62,33 +54,10 @@ def retry(variables: dict[str, str], as_json: bool, workspace: Path) -> None:
     spec = replace(spec, variables=manifest.variables | variables)
     with (
         Flow(spec, workspace, lazy=True) as flow,
-        contextlib.closing(Ledger(workspace)) as ledger,
         progress.reported(report, as_json, progress.Display(spec)),
     ):
-        flow.write(_failed_writes(flow, ledger), redo=True, report=report)
+        flow.retry(report)
     sys.exit(SOME_FAILED if report.failed else 0)
-
-
-def _failed_writes(flow: "Flow", ledger: "Ledger") -> Iterator["Write"]:
-    """Read under the writer's lock, so that no dead letter overwrites a newer write."""
-    from flowrt.runtime.writer import document_of
-    from flowrt.runtime.writes import Write
-    from flowrt.sources.rereading import reread
-
-    unread = []
-    for failure in ledger.failures():
-        if doc := document_of(failure):
-            yield Write(
-                doc,
-                "delete" if failure.action == "delete" else "index",
-                failure.input,
-                failure.origin,
-                stamp=failure.stamp,
-                file=failure.file,
-            )
-        else:
-            unread.append(failure)
-    yield from reread(flow, unread)
 
 
 @command("verify")
