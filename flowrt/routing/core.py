@@ -357,6 +357,9 @@ def _batch_wait(lane: Lane) -> float:
 
 
 def _can_share_task(first: Parcel, other: Parcel) -> bool:
+    is_apart = (first.request.apart or other.request.apart) and first.request is not other.request
+    if is_apart and first.call == "process":
+        return False
     return not (first.suspect or other.suspect) and first.call == other.call
 
 

@@ -43,6 +43,8 @@ class Request:
     trace: bool = False
     # Rows that failed in an earlier run. If they kill a worker again, the pod is not to blame.
     failed_before: Container[int] = ()
+    # Its documents share no call to `process` with another request's.
+    apart: bool = False
 
     number: int = 0
     # Rows that left early. Every other row went through all stages, unless `error` is set.

@@ -44,7 +44,7 @@ class Submission:
     on_done: Callable[[Submission], None]
     # Process even what is unchanged, or failed for good.
     redo: bool = False
-    # If set, no request holds more of these writes, or any other with them.
+    # If set, no call to `process` takes more of these writes, or any other with them.
     batch_size: int = 0
     results: list[Result | None] = field(default_factory=list)
     error: FlowrtError | None = None
@@ -239,6 +239,7 @@ class Writer:
         request = Request(plan, batch, lambda done: self._inbox.put((done, jobs)), is_tracing())
         if operation == "index":
             self._first_versions[request] = jobs[0].version
+        request.apart = bool(jobs[0].submission.batch_size)
         request.failed_before = {row for row, job in enumerate(jobs) if job.had_failed}
         self._gateway.submit(request)
 
@@ -316,6 +317,10 @@ def content_hasher(shape: str) -> Callable[[Document], bytes]:
 
 
 def _content(doc: Document) -> list[Any]:
+    if doc._columns is None and not (get := vars(doc).get)("chunks"):
+        # Reading an unset field as an attribute costs more than hashing a small document.
+        texts = get("text", ""), get("blob"), get("uri", ""), get("mime_type", "")
+        return [*texts, get("tags", {}), get("embedding"), []]
     chunks = [[chunk.id, _content(chunk)] for chunk in doc.chunks] if doc.chunks else []
     return [doc.text, doc.blob, doc.uri, doc.mime_type, doc.tags, doc.embedding, chunks]
 

@@ -167,13 +167,13 @@ def test_batch_options_bound_a_call_and_an_input_names_the_text(project, start):
     )
     http = start(project, "serve", "only/index.yml").http
     actions = [{"index": {}}, {"measure": 0}] * 12
-    for option in OPTIONS[:2]:
+    for option in OPTIONS:
         send(http, option, *actions, batch_ingestion_option=option, maximum_batch_size=3)
     send(http, "notes", {"index": {"_id": 1}}, {"who": "Al", "what": "hi"})
     send(http, "notes", {"update": {"_id": 1}}, {"doc": {"what": "bye"}})
     docs = project.json_lines("export")
     sizes = {(doc["collection"], doc["tags"]["measure"]) for doc in docs[:-1]}
-    assert sizes == {("none", 1), ("enable", 3)}
+    assert sizes == {("none", 1), ("enable", 3), ("parallel", 3)}
     assert docs[-1]["text"] == "Al: bye"
 
 
