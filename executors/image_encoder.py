@@ -28,6 +28,7 @@ class ImageEncoder(Encoder):
         precision: `int8` quantises a transformer's weights. Convolutions stay as they are.
     """
 
+    reads_tags = False
     tuning = frozenset({"precision"})
 
     def __init__(

@@ -34,6 +34,7 @@ class OpenAIEncoder(Encoder):
     default_batch_size = 256
     default_batch_tokens = 100_000
     default_concurrency = 8
+    reads_tags = False
     tuning = frozenset({"url", "api_key_env", "requests_per_minute", "tokens_per_minute"})
 
     def __init__(

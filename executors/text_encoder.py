@@ -23,6 +23,7 @@ class TextEncoder(Encoder):
         precision: `int8` uses quantised weights where the model has them.
     """
 
+    reads_tags = False
     tuning = frozenset({"precision"})
 
     def __init__(

@@ -1,7 +1,7 @@
 """MessagePack with arrays: the one encoding of values, on the wire and on disk."""
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import PurePath
 from typing import Any
@@ -19,7 +19,19 @@ def dumps(value: object) -> bytes:
 
 
 def loads(data: Buffer) -> Any:
-    return msgpack.unpackb(data, ext_hook=_array, strict_map_key=False)
+    try:
+        return msgpack.unpackb(data, ext_hook=_array, strict_map_key=False)
+    except TypeError:
+        # A tuple that was a key comes back as a list. The hook is too slow to use always.
+        return msgpack.unpackb(data, ext_hook=_array, strict_map_key=False, object_pairs_hook=_dict)
+
+
+def _dict(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    return {_hashable(key): value for key, value in pairs}
+
+
+def _hashable(key: Any) -> Any:
+    return tuple(map(_hashable, key)) if isinstance(key, list) else key
 
 
 def _simplify(value: object) -> object:

@@ -58,9 +58,13 @@ class DocumentError(FlowrtError):
 class TransientError(Exception):
     """Raised by an executor: the same call may succeed later, so it is tried again."""
 
-    def __init__(self, message: str = "", retry_after: float = 0.0) -> None:
+    def __init__(self, message: str = "", retry_after: float | str | None = 0.0) -> None:
         super().__init__(message)
-        self.retry_after = retry_after
+        try:
+            self.retry_after = max(0.0, float(retry_after or 0))
+        except ValueError:
+            # A Retry-After header may hold a date. The usual back-off then applies.
+            self.retry_after = 0.0
 
 
 class PermanentError(Exception):

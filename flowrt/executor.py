@@ -21,6 +21,9 @@ _HOOKS = (
     *("index", "delete", "delete_documents", "commit"),
 )
 
+# Ends the fingerprint of an encoder that may read more of a chunk than its content.
+READS_TAGS = "+tags"
+
 
 def _unsupervised(wait: float = 0.0) -> None:
     pass
@@ -138,6 +141,8 @@ class Encoder(Executor):
     level = "chunks"
     default_batch_size = 32
     group_by_length = True
+    # False promises that only `text` and `blob` decide a vector, so more of them are reused.
+    reads_tags: ClassVar[bool] = True
     _fingerprint = ""
 
     def encode(self, docs: Sequence[Document], queries: bool) -> ArrayLike | Awaitable[ArrayLike]:
@@ -185,7 +190,11 @@ def _give(docs: list[Document], encoded: ArrayLike) -> None:
 
 def content_digest(chunk: Document, fingerprint: str) -> bytes:
     """Equal digests mean equal vectors, so a stored one can be reused."""
-    return xxhash.xxh3_128_digest(codec.dumps([fingerprint, chunk.text, chunk.blob]))
+    content: list[Any] = [fingerprint, chunk.text, chunk.blob]
+    if fingerprint.endswith(READS_TAGS):
+        # An edit moves every chunk behind it, so offsets do not count.
+        content += [chunk.uri, {k: v for k, v in chunk.tags.items() if k not in ("start", "end")}]
+    return xxhash.xxh3_128_digest(codec.dumps(content))
 
 
 def leaves(doc: Document) -> list[Document]:

@@ -353,7 +353,7 @@ class Flow:
             plan = self._plan("map", False, route)
             stream = OrderedStream(self.gateway, plan, self.window(), is_tracing())
             groups = in_requests(run, size, stream.request_bytes, weigh)
-            for request in stream.run(Batch.of(group) for group, _ in groups):
+            for request in stream.run(b for group, _ in groups for b in _packed(group, on_failure)):
                 log_routes(request)
                 if request.outcomes:
                     yield from _with_failures(request, on_failure)
@@ -370,6 +370,23 @@ def _document(doc: object) -> Document:
     if not isinstance(doc, Document):
         raise TypeError(f"expected a flowrt.Document, but got a {type(doc).__name__}")
     return doc
+
+
+def _packed(
+    docs: list[Document], on_failure: Callable[[DocumentError], None] | None
+) -> Iterator[Batch]:
+    """One batch, or one for each document if some cannot be packed."""
+    try:
+        yield Batch.of(docs)
+    except (TypeError, ValueError, AttributeError) as error:
+        if len(docs) > 1:
+            for doc in docs:
+                yield from _packed([doc], on_failure)
+            return
+        failure = DocumentError(_document(docs[0]).id, "gateway", str(error))
+        if on_failure is None:
+            raise failure from None
+        on_failure(failure)
 
 
 def _with_failures(

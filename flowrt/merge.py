@@ -11,6 +11,8 @@ from flowrt.document import FIELDS, Document, Key
 from flowrt.filters import in_order, sort_value
 from flowrt.query import Query
 
+ChildKey = tuple[Key, int]
+
 
 def merge(base: Batch, parts: Sequence[Batch], cut: bool) -> Batch:
     """Apply each part's changes to `base`, row by row. On a conflict the later part wins.
@@ -122,8 +124,8 @@ def _merge_children(
 ) -> list[Document]:
     """Children are paired by key. One that any part removed stays removed."""
     known = dict(_keyed(old, are_matches))
-    versions: dict[Key, list[Document]] = {key: [] for key in known}
-    added: dict[Key, Document] = {}
+    versions: dict[ChildKey, list[Document]] = {key: [] for key in known}
+    added: dict[ChildKey, Document] = {}
     for number, children in enumerate(lists):
         for key, child in _keyed(children, are_matches):
             if key in known:
@@ -139,18 +141,21 @@ def _merge_children(
             else:
                 # Two segmenters number their chunks alike, and both sets must survive.
                 child.id = f"{child.id}.{number}.{len(added)}"
-                added[child.key] = child
-    kept = [child for key, child in known.items() if len(versions[key]) >= len(lists)]
+                added[child.key, 0] = child
+    kept = {key: child for key, child in known.items() if len(versions[key]) >= len(lists)}
     names = _fields_present([*old, *(child for children in lists for child in children)])
-    for child in kept:
-        _apply(child, versions[child.key], names)
-    return kept + list(added.values())
+    for key, child in kept.items():
+        _apply(child, versions[key], names)
+    return [*kept.values(), *added.values()]
 
 
-def _keyed(children: list[Document], are_matches: bool) -> Iterator[tuple[Key, Document]]:
-    """Chunks that a caller brought without ids are known by their place."""
-    for number, child in enumerate(children):
-        yield child.key if child.id or are_matches else ("", str(number)), child
+def _keyed(children: list[Document], are_matches: bool) -> Iterator[tuple[ChildKey, Document]]:
+    """Children that share an id, or have none, are told apart by their order."""
+    seen: dict[Key, int] = {}
+    for child in children:
+        key = child.key
+        seen[key] = 0 if are_matches and child.id else seen.get(key, -1) + 1
+        yield (key, seen[key]), child
 
 
 def _fields_present(docs: list[Document]) -> list[str]:

@@ -20,6 +20,7 @@ class Sentences(Executor):
 class HashEncoder(Encoder):
     """A bag of words, each with a random direction. It appends every text it reads to `log`."""
 
+    reads_tags = False
     tuning = frozenset({"log"})
 
     def __init__(self, width: int = 32, seed: int = 0, log: str = ""):

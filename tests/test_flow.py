@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from flowrt import Document, DocumentError, Flow, UsageError, WorkspaceError
+from flowrt import Document, DocumentError, Flow, RunError, UsageError, WorkspaceError
+from support import INDEX_FLOW
 
 PODS = """
     import os
@@ -189,3 +190,52 @@ def test_a_second_writer_is_refused_until_the_first_has_gone(project):
 def test_a_flow_must_be_entered(project):
     with pytest.raises(UsageError, match="`with` block"):
         Flow.load(project.index_flow, project.workspace).index([])
+
+
+def test_a_join_of_branches_that_forked_at_different_pods_keeps_the_latest_edit(load):
+    flow = load(
+        "name: first, uses: own.py:Batched",
+        "name: upper, uses: own.py:Upper",
+        "name: tag, uses: own.py:Tag, with: {name: a, value: 1}, needs: first",
+        "name: early, uses: own.py:Tag, with: {name: b, value: 2}, needs: gateway",
+        "needs: [upper, early, tag]",
+    )
+    with flow:
+        (doc,) = flow.map(texts("secret"))
+    assert (doc.text, doc.tags) == ("SECRET!", {"batch": 1, "a": 1, "b": 2})
+
+
+@pytest.mark.parametrize("chunk_id", ["", "same"])
+def test_an_update_keeps_chunks_that_share_an_id(project, chunk_id):
+    project.write(
+        "flow.yml", "".join(INDEX_FLOW.splitlines(True)[:3] + INDEX_FLOW.splitlines(True)[4:])
+    )
+    with Flow.load(project.folder / "flow.yml", project.workspace) as flow:
+        for last in ("old", "new"):
+            parts = ("ash", "elm", last)
+            docs = [
+                Document(id=n, chunks=[Document(id=chunk_id, text=f"{p} {n}") for p in parts])
+                for n in range(8)
+            ]
+            assert flow.index(docs).indexed == 8
+    assert project.json("status")["chunks"] == 24
+
+
+def test_a_write_after_closing_is_refused_and_does_not_hang(project):
+    with Flow.load(project.index_flow, project.workspace) as flow:
+
+        def closing_source():
+            yield Document(id="a", text="One.")
+            flow.close()
+            yield Document(id="b", text="Two.")
+
+        with pytest.raises(RunError, match="closed"):
+            flow.index(closing_source(), request_size=1)
+
+
+def test_a_document_that_cannot_be_sent_fails_alone_in_map(load):
+    failures = []
+    with load("uses: own.py:Upper") as flow:
+        docs = list(flow.map(texts("a", "\ud800", "c"), on_failure=failures.append))
+    assert [doc.text for doc in docs] == ["A", "C"]
+    assert [(failure.id, failure.pod) for failure in failures] == [("d1", "gateway")]

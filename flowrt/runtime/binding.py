@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from flowrt.errors import UsageError
+from flowrt.errors import UsageError, WorkspaceError
 from flowrt.routing.plan import Pool
 from flowrt.runtime.cores import usable_cores
 from flowrt.runtime.gateway import Deployment
@@ -39,9 +39,12 @@ class Binding(contextlib.ExitStack):
         self.writers = [pod for pod in spec.pods if pod.stateful and not pod.options.read_only]
         self._identities = {name: _identity(pod) for name, pod in self.pods.items()}
         self._stores: Mapping[str, StoreEntry] = {}
-        if self.indexers and (workspace / MANIFEST_FILE).exists():
-            self._stores = Manifest.read(workspace).stores
-        cores, stored = usable_cores(), {name: s.shards for name, s in self._stores.items()}
+        self._writer_shards: dict[str, int] = {}
+        if any(pod.stateful for pod in spec.pods) and (workspace / MANIFEST_FILE).exists():
+            manifest = Manifest.read(workspace)
+            self._stores, self._writer_shards = manifest.stores, manifest.writers
+        cores = usable_cores()
+        stored = self._writer_shards | {name: s.shards for name, s in self._stores.items()}
         self.pools = {name: pool_of(pod, cores, stored) for name, pod in self.pods.items()}
         heavy = [self.pools[name] for name, pod in self.pods.items() if _is_heavy(pod)]
         self._threads = max(1, cores // max(1, sum(p.shards * p.replicas for p in heavy)))
@@ -94,11 +97,14 @@ class Binding(contextlib.ExitStack):
                 f"{blocked[0].place}: `{blocked[0].name}` is `read_only`, so this flow cannot "
                 "write. Use an index flow, or remove `read_only`."
             )
+        self._check_writer_shards()
+        outside = [pod.name for pod in self.writers if not is_indexer(pod)]
         wanted = Manifest(
             str(self.spec.path),
             self._variables,
             {pod.name: self._store(pod, self._identities[pod.name]) for pod in self.indexers},
             self._declared_encoders() if self.indexers else [],
+            self._writer_shards | {name: self.pools[name].shards for name in outside},
         )
         with contextlib.ExitStack() as lock:
             lock.callback(ws.WriteLock(self.workspace).close)
@@ -109,7 +115,21 @@ class Binding(contextlib.ExitStack):
             self.push(lock.pop_all())
         self.is_writing = True
 
+    def _check_writer_shards(self) -> None:
+        """With another count, ids would be looked for in shards that never had them."""
+        for name, stored in self._writer_shards.items():
+            pod = self.pods.get(name)
+            if pod and pod.executor and pod.stateful and self.pools[name].shards != stored:
+                has_files = any(self.workspace.glob(f"{name}-*/*"))
+                if has_files or pod.executor.cls.overrides("search"):
+                    raise WorkspaceError(
+                        f"`{name}` has {stored} shards in {self.workspace}, but the flow asks "
+                        f"for {self.pools[name].shards}. Set its `shards` to {stored}, or index "
+                        "into a new workspace with -w."
+                    )
+
     def open_for_reading(self) -> None:
+        self._check_writer_shards()
         if self.manifest or not self.indexers:
             return
         if any(map(is_indexer, self.writers)):

@@ -1,5 +1,6 @@
 """From a flow's pods to the pools and plans that the routing core runs."""
 
+import itertools
 import math
 import os
 from collections.abc import Mapping
@@ -196,10 +197,15 @@ class Planner:
         return self._add(Stage(f"{pod.name}-tail", parts, base=source, cut=cut))
 
     def _join(self, name: str, needs: tuple[int, ...]) -> int:
-        if len(needs) == 1:
-            return needs[0]
-        fork = max(set.intersection(*map(self._dominators, needs)))
-        return self._add(Stage(name, needs, base=fork))
+        """Branches that forked last are joined first, or what they inherited would pass for
+        their own change."""
+        while len(needs) > 1:
+            paths = {need: self._dominators(need) for need in needs}
+            fork = max(max(paths[a] & paths[b]) for a, b in itertools.combinations(needs, 2))
+            near = tuple(need for need in needs if fork in paths[need])
+            joined = self._add(Stage(name, near, base=fork))
+            needs = tuple(joined if n == near[-1] else n for n in needs if n not in near[:-1])
+        return needs[0]
 
     def _dominators(self, index: int) -> set[int]:
         """The stages that every path from the gateway to this one passes through."""

@@ -233,5 +233,7 @@ def _has_own_calls(cls: type[Encoder]) -> bool:
 def _name_chunks(doc: Document) -> None:
     for number, chunk in enumerate(doc.chunks or ()):
         if isinstance(chunk, Document) and chunk._columns is None:
-            chunk.id = chunk.id or f"{doc.id}#{number}"
+            # A chunk that was copied from its document has that document's id.
+            if chunk.id in ("", doc.id):
+                chunk.id = f"{doc.id}#{number}"
             chunk.parent_id = chunk.parent_id or doc.id

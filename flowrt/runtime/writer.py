@@ -90,15 +90,24 @@ class Writer:
         self._changes = Changes()
         self._ended: list[tuple[_Job, Result]] = []
         self._error: FlowrtError | None = None
+        self._closing, self._closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._run, name="flowrt-writer", daemon=True)
         self._thread.start()
 
     def submit(self, submission: Submission) -> None:
-        """`on_done` is called exactly once, in the writer's thread."""
-        self._inbox.put(submission)
+        """`on_done` is called exactly once: in the writer's thread, unless that has ended."""
+        with self._closing:
+            if not self._closed:
+                self._inbox.put(submission)
+                return
+        submission.results = [None] * len(submission.writes)
+        submission.error = RunError("the flow is closed")
+        submission.on_done(submission)
 
     def close(self) -> None:
-        self._inbox.put(None)
+        with self._closing:
+            self._closed = True
+            self._inbox.put(None)
         self._thread.join()
 
     def _run(self) -> None:
@@ -188,7 +197,7 @@ class Writer:
                 to_delete.append(job)
             elif write.action == "forget":
                 self._end(job, Result("absent"))
-            elif before and before.content == job.content and not redo:
+            elif before and before.content == job.content and not (redo or self._is_torn(failure)):
                 if write.input and (entry := _entry(job, before.version)) != before:
                     self._changes.entries.append((key, entry))
                 self._end(job, _UNCHANGED)
@@ -196,6 +205,11 @@ class Writer:
                 to_index.append(job)
         self._send("index", self._numbered(to_index))
         self._send("delete", to_delete)
+
+    def _is_torn(self, failure: Failure | None) -> bool:
+        """Whether a failed write may have reached a store that cannot take it back."""
+        tried = failure is not None and failure.payload is not None
+        return tried and bool(self._plans("delete", False).pools)
 
     def _numbered(self, jobs: list[_Job]) -> list[_Job]:
         for job, version in zip(jobs, self._ledger.number(len(jobs))):

@@ -63,7 +63,8 @@ def load_spec(
     if problems:
         raise FlowError(problems)
     flat = _flatten([waves.assigned(name, pods[name], inputs, options) for name in order], order)
-    given = source.variables.given
+    values = source.variables.values
+    given = {name: values[name] for name in (*(fallback or ()), *source.variables.given)}
     return FlowSpec(
         source.path, options, flat, inputs, file.env, given, tuple(filter(None, readers))
     )

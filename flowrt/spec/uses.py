@@ -1,5 +1,6 @@
 """From a pod's `uses` and `with` to an executor class with checked arguments."""
 
+import ast
 import contextlib
 import inspect
 import json
@@ -14,7 +15,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from flowrt.errors import FlowError, FlowrtError, describe, suggest
-from flowrt.executor import Executor
+from flowrt.executor import READS_TAGS, Encoder, Executor
 from flowrt.loading import Recipe, executors_in, load_class, load_module, parameters, takes_path
 from flowrt.spec import dialect
 from flowrt.spec.model import ExecutorSpec
@@ -63,13 +64,32 @@ def resolve(
         place.report(str(error))
         return None
     plain, typed, identity = _bind(cls, arguments, place)
-    identity = {"class": name, **identity} | ({"version": version} if version else {})
+    identity = {"class": name, **identity}
+    if stamp := version or _code_version(cls):
+        identity["version"] = stamp
     digest = xxhash.xxh3_128(json.dumps(identity, sort_keys=True).encode())
-    if version is None and not cls.__module__.startswith("flowrt"):
+    if version is None and not _is_built_in(cls):
         for file_name in dict.fromkeys([load_module(module).__file__, *modules]):
             digest.update(Path(file_name).read_bytes() if file_name else b"")
     recipe = Recipe(module, name, plain, tuple(typed), tuple(modules))
-    return ExecutorSpec(cls, recipe, identity, digest.hexdigest())
+    mark = READS_TAGS if issubclass(cls, Encoder) and cls.reads_tags else ""
+    return ExecutorSpec(cls, recipe, identity, digest.hexdigest() + mark)
+
+
+def _code_version(cls: type[Executor]) -> str | None:
+    """A hash of a user's class and its bases, which comments and layout do not change."""
+    code = []
+    for base in cls.__mro__:
+        file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
+        if issubclass(base, Executor) and file.endswith(".py") and not _is_built_in(base):
+            nodes = ast.walk(ast.parse(Path(file).read_bytes()))
+            classes = (node for node in nodes if isinstance(node, ast.ClassDef))
+            code += [ast.unparse(node) for node in classes if node.name == base.__name__]
+    return f"code-{xxhash.xxh32_hexdigest(repr(code).encode())}" if code else None
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("flowrt", "flowrt_executors")
 
 
 def located(values: Mapping[str, Any], place: Place) -> Arguments:

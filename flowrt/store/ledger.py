@@ -120,11 +120,6 @@ class Ledger:
             for row in self.db.rows("SELECT * FROM failures WHERE rowid = ?", rowid):
                 yield Failure(*row)
 
-    def collections_of(self, id: str) -> list[str]:
-        sql = "SELECT collection FROM documents WHERE id = ?1 UNION "
-        sql += "SELECT collection FROM failures WHERE id = ?1"
-        return [row[0] for row in self.db.rows(sql, id)]
-
     def count_documents(self) -> dict[str, int]:
         sql = "SELECT collection, count(*) FROM documents WHERE version > 0 GROUP BY collection"
         return dict(self.db.rows(sql))

@@ -30,6 +30,8 @@ class Manifest:
     variables: dict[str, str] = field(default_factory=dict)
     stores: dict[str, StoreEntry] = field(default_factory=dict)
     encoders: list[Identity] = field(default_factory=list)
+    # The shard counts of stateful pods that are no indexers.
+    writers: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def read(cls, workspace: Path) -> "Manifest":

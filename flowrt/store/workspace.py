@@ -145,9 +145,15 @@ def check_store(workspace: Path, manifest: Manifest, name: str, wanted: StoreEnt
 
 def check_encoder(workspace: Path, manifest: Manifest, encoder: Identity) -> None:
     if manifest.encoders and encoder not in manifest.encoders:
+        advice = "Use the stored encoder."
+        for stored in manifest.encoders:
+            if "version" in stored and stored == encoder | {"version": stored["version"]}:
+                advice = (
+                    f"If its vectors are the same, give its pod `version: {stored['version']}`."
+                )
         raise WorkspaceError(
             f"the vectors in {workspace} come from {' and '.join(map(spell, manifest.encoders))}, "
-            f"but this flow's encoder is {spell(encoder)}. Use the stored encoder. "
+            f"but this flow's encoder is {spell(encoder)}. {advice} "
             f"To change it:{_remedy(workspace, manifest)}"
         )
 

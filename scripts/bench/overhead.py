@@ -57,4 +57,5 @@ def main():
     harness.print_table(["contestant (flowrt's ratio)", *COLUMNS.values()], rows)
 
 
-main()
+if __name__ == "__main__":
+    main()
