@@ -208,8 +208,13 @@ class Writer:
 
     def _is_torn(self, failure: Failure | None) -> bool:
         """Whether a failed write may have reached a store that cannot take it back."""
-        tried = failure is not None and failure.payload is not None
-        return tried and bool(self._plans("delete", False).pools)
+        if failure is None or failure.payload is None:
+            return False
+        plan = self._plans("delete", False, self._route(failure.collection))
+        return plan is not None and bool(plan.pools)
+
+    def _route(self, collection: str) -> str:
+        return collection if collection in self._routed else ""
 
     def _numbered(self, jobs: list[_Job]) -> list[_Job]:
         for job, version in zip(jobs, self._ledger.number(len(jobs))):
@@ -220,7 +225,7 @@ class Writer:
         groups: dict[tuple[str, Submission | None], list[_Job]] = {}
         if self._routed or any(job.submission.batch_size for job in jobs):
             for job in jobs:
-                route = job.key[0] if job.key[0] in self._routed else ""
+                route = self._route(job.key[0])
                 apart = job.submission if job.submission.batch_size else None
                 groups.setdefault((route, apart), []).append(job)
         elif jobs:
