@@ -52,13 +52,34 @@ def test_the_workspace_remembers_its_language(project, language, expected):
         assert ids(flow, "die Katze") == (["b"] if expected else ["b", "a"])
 
 
+@pytest.mark.parametrize(
+    ("language", "word", "inflected", "unaccented"),
+    [
+        ("portuguese", "informações", "informação", "informacoes"),
+        ("french", "mangée", "manger", "mangee"),
+        ("spanish", "comía", "comer", "comia"),
+    ],
+)
+def test_accented_endings_are_stemmed_and_may_be_left_out(
+    project, language, word, inflected, unaccented
+):
+    texts = {"accented": f"zinc {word} gris", "bare": f"gris {unaccented}", "other": "zinc gris"}
+    docs = [Document(id=id, text=text) for id, text in texts.items()]
+    with indexed(project, docs, shards=1, language=language) as flow:
+        assert "accented" in ids(flow, inflected, retrieval="keyword")
+        for typed in (word, unaccented):
+            assert sorted(ids(flow, typed, retrieval="keyword")) == ["accented", "bare"]
+            assert ids(flow, f'"zinc {typed} gris"', retrieval="keyword") == ["accented"]
+
+
 ENGLISH = Analyzer("english")
 
 
-@given(st.text() | st.text('"“” a1-_北ก\u0e49\0'))
-def test_a_text_as_a_query_asks_only_for_its_own_terms(text):
-    terms = set(ENGLISH.terms(text).tolist())
-    clauses = ENGLISH.clauses(text)
+@pytest.mark.parametrize("analyzer", [ENGLISH, Analyzer("french")])
+@given(st.text() | st.text('"“” aé1-_北ก\u0e49\0'))
+def test_a_text_as_a_query_asks_only_for_its_own_terms(analyzer, text):
+    terms = set(analyzer.terms(text).tolist())
+    clauses = analyzer.clauses(text)
     assert bool(clauses) == bool(terms)
     assert all(terms.issuperset(clause.terms) for clause in clauses)
 
