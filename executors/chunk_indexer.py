@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowrt import Context, Document, PermanentError, Query, codec
+from flowrt.analytics.indexer import TableIndexer
 from flowrt.document import Vector
 from flowrt.executor import content_digest, leaves
 from flowrt.merge import keep_best
@@ -16,7 +17,6 @@ from flowrt.query import FUSION_DEPTH, names_stored_document
 from flowrt.store import candidates, dense, keyword
 from flowrt.store.database import sync
 from flowrt.store.hits import Hits, best
-from flowrt.store.indexer import Indexer
 from flowrt.store.shard import Chunk, Record
 from flowrt.store.terms import Analyzer, Language
 from flowrt.store.view import View, narrowed
@@ -27,7 +27,7 @@ MAX_QUERY_VECTORS = 64
 _MAX_NORM = 1e15
 
 
-class ChunkIndexer(Indexer):
+class ChunkIndexer(TableIndexer):
     """Dense matches go to each chunk of a query, and keyword matches to the query itself.
 
     Args:

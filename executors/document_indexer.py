@@ -3,9 +3,9 @@
 from itertools import repeat
 
 from flowrt import Document, codec
+from flowrt.analytics.indexer import TableIndexer
 from flowrt.batch import Batch
 from flowrt.store.compaction import MAX_SEGMENT_SIZE
-from flowrt.store.indexer import Indexer
 from flowrt.store.shard import Record
 
 
@@ -23,7 +23,7 @@ def _fields_of(chunks: list[Document]) -> list[dict[str, object]]:
     ]
 
 
-class DocumentIndexer(Indexer):
+class DocumentIndexer(TableIndexer):
     """Give it `needs: gateway`, so that it keeps each document as it came in."""
 
     holds = "documents"

@@ -12,7 +12,7 @@ from itertools import groupby
 from pathlib import Path
 from queue import SimpleQueue
 from time import monotonic
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from flowrt.batch import Batch
 from flowrt.document import DEFAULT_COLLECTION, Document, Outcome, weigh
@@ -47,6 +47,12 @@ from flowrt.store.manifest import MANIFEST_FILE
 from flowrt.store.succession import current
 from flowrt.store.timeline import ReadPoints
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from flowrt.analytics.facets import Facets
+    from flowrt.analytics.session import Session
+
 StrPath = str | os.PathLike[str]
 
 
@@ -72,6 +78,7 @@ class Flow:
         self._gateway: Gateway | None = None
         self._writer: Writer | None = None
         self._points: ReadPoints | None = None
+        self._analytics: Session | None = None
         self._has_vectors_to_reuse = self._needs_upkeep = False
         self._plan = cache(self._make_plan)
 
@@ -122,10 +129,10 @@ class Flow:
         with self._lock, contextlib.ExitStack() as closing:
             # In reverse: the gateway finishes every request before the writer goes.
             closing.callback(self._binding.close)
-            for part in (self._points, self._writer, self._gateway):
+            for part in (self._points, self._writer, self._gateway, self._analytics):
                 if part:
                     closing.callback(part.close)
-            self._points = self._writer = self._gateway = None
+            self._points = self._writer = self._gateway = self._analytics = None
 
     @property
     def gateway(self) -> Gateway:
@@ -325,8 +332,9 @@ class Flow:
         query: Query,
         on_done: Callable[[Search], None],
         trace: bool = False,
+        commit: int | None = None,
     ) -> Search:
-        """Start a search without waiting for it."""
+        """Start a search without waiting for it: at a `commit` that is pinned, or the latest."""
         gateway = self.gateway
         if self._points is None and self._binding.indexers:
             with self._lock:
@@ -334,7 +342,39 @@ class Flow:
                 self._points = self._points or ReadPoints(self.workspace)
         look_up = query.retrieval != "dense" or any(doc.id and not doc.text for doc in docs)
         plan = self._plan("search", look_up)
-        return Search(gateway, plan, self._points, docs, query, on_done, trace)
+        return Search(gateway, plan, self._points, docs, query, on_done, trace, commit)
+
+    def _matches(self, doc: Document, query: Query, commit: int) -> list[Document]:
+        done: SimpleQueue[Search] = SimpleQueue()
+        self.submit_search([doc], query, done.put, commit=commit)
+        return done.get().answers()[0].matches
+
+    @property
+    def analytics(self) -> Session:
+        from flowrt.analytics.session import Session, Workers
+
+        with self._lock:
+            if self._analytics is None:
+                self._binding.open_for_reading()
+                pods = self._binding.indexers
+                names = [p.name for p in pods if p.executor and hasattr(p.executor.cls, "tabulate")]
+                pools = {name: self._binding.pools[name] for name in names}
+                workers = Workers(self.gateway, pools, self._matches)
+                self._analytics = Session(self.spec.sql, self.workspace, workers)
+            return self._analytics
+
+    def sql(self, query: str, tables: Mapping[str, StrPath] | None = None) -> pa.Table:
+        """The whole result. `analytics.query(query).reading()` streams it."""
+        with self.analytics.query(query, tables).reading() as reader:
+            return reader.read_all()
+
+    def facets(
+        self, doc: Document | str, tags: Sequence[str], size: int = 10, **options: Any
+    ) -> Facets:
+        """The commonest values of some tags among a search's matches, with their counts."""
+        doc = Document(text=doc) if isinstance(doc, str) else _document(doc)
+        with self.analytics.shards().pinned() as commit:
+            return self.analytics.facets(doc, Query.checked(**options), commit, tags, size)
 
     def map(
         self,

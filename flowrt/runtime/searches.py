@@ -26,10 +26,13 @@ class Search:
         query: Query,
         on_done: Callable[["Search"], None],
         trace: bool = False,
+        commit: int | None = None,
     ) -> None:
+        # Whoever names a commit has pinned it.
+        points = points if commit is None else None
         self._gateway, self._points, self._query, self._on_done = gateway, points, query, on_done
         self._ids = [doc.id for doc in docs]
-        self._commit = points.pin() if points else 0
+        self._commit = points.pin() if points else commit or 0
         given = {name: value for name, value in vars(query).items() if value is not None}
         options = given | {"commit": self._commit}
         try:

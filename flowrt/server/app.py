@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
-from flowrt.server import bulk, media, monitoring, openapi, page, searching, writing
+from flowrt.server import bulk, media, monitoring, openapi, page, searching, sql, writing
 from flowrt.server.access import Access
 from flowrt.server.guard import Guard
 from flowrt.server.service import Service
@@ -36,6 +36,7 @@ def make_app(service: Service, access: Access, needs_token: bool) -> FastAPI:
 
     # Routes are tried in this order. A new one needs a token unless guard.py lists it as public.
     searching.add_routes(router, service)
+    sql.add_routes(router, service)
     bulk.add_routes(router, service, writing.add_routes(router, service))
     media.add_routes(router, service)
     monitoring.add_routes(router, service, metrics)

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from flowrt.analytics.limits import MAX_FACET_SIZE, MAX_FACETS
 from flowrt.document import DEFAULT_COLLECTION, Document
 from flowrt.query import MATCH_FIELDS, MAX_DEPTH, MAX_FIELDS, MAX_NAME, Retrieval
 from flowrt.server.wire import OBJECT_ITEM, TEXT_ITEM, malformed
@@ -65,6 +66,8 @@ FieldName = Annotated[
 ]
 TopK = Annotated[int, Field(ge=1, le=MAX_TOP_K), BeforeValidator(_whole)]
 Offset = Annotated[int, Field(ge=0, le=MAX_DEPTH - MAX_TOP_K), BeforeValidator(_whole)]
+Facets = Annotated[list[Name], Field(max_length=MAX_FACETS, description="Tags to count values of.")]
+FacetSize = Annotated[int, Field(ge=1, le=MAX_FACET_SIZE), BeforeValidator(_whole)]
 Number = Annotated[float, Field(ge=-_FLOAT32, le=_FLOAT32)]
 Embedding = Annotated[list[Number], Field(min_length=1, max_length=MAX_DIMENSIONS, fail_fast=True)]
 # Stands for the grammar in openapi.py, which flowrt.filters checks.
@@ -101,6 +104,8 @@ class SearchBody(Body):
     fields: Annotated[list[FieldName], Field(max_length=MAX_FIELDS, fail_fast=True)] | None = None
     sort: Sort | None = Field(None, description="A tag's name; `-year` descends.")
     min_score: Number | None = None
+    facets: Facets = []
+    facet_size: FacetSize = 10
     trace: bool = Field(False, description="Add the route, with the time in each pod.")
     mode: Literal["search"] = Field("search", description="Sent by Jinabox, and ignored.")
 

@@ -36,12 +36,18 @@ class Match(Chunk):
     chunks: list[Chunk]
 
 
+class FacetValue(BaseModel):
+    value: str | float | bool | None
+    count: int
+
+
 class Answer(BaseModel):
     id: str
     text: str
     uri: str
     mimeType: str
     matches: list[Match]
+    facets: dict[str, list[FacetValue]] = {}
 
 
 class Answers(BaseModel):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import fastapi
 import orjson
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from flowrt.document import Document, weigh
 from flowrt.errors import DocumentError, UsageError
+from flowrt.flow import Flow
 from flowrt.query import MAX_FIELDS, Query, Retrieval
 from flowrt.runtime.searches import Search
 from flowrt.server import bodies, media
@@ -19,6 +20,9 @@ from flowrt.server.openapi import SearchReply
 from flowrt.server.replies import search_reply
 from flowrt.server.service import Patience, Served, Service, resolver
 from flowrt.server.wire import SEARCH_PATH, Json, Refusal, malformed
+
+if TYPE_CHECKING:
+    from flowrt.analytics.session import Session
 
 _OPTIONS = ("top_k", "offset", "retrieval", "collection", "fields", "sort", "min_score")
 
@@ -35,6 +39,8 @@ class SearchParameters(BaseModel):
     fields: list[bodies.FieldName] = Field([], max_length=MAX_FIELDS)
     sort: bodies.Sort | None = None
     min_score: bodies.Number | None = None
+    facets: bodies.Facets = []
+    facet_size: bodies.FacetSize = 10
     trace: bool = False
 
 
@@ -46,7 +52,7 @@ def add_routes(router: APIRouter, service: Service) -> None:
         if len(docs) * (body.offset + body.top_k) > bodies.MAX_MATCHES:
             message = f"`data` times `offset` plus `top_k` may be at most {bodies.MAX_MATCHES}"
             raise Refusal(409, f"{message}; send fewer queries at once", "data")
-        return await _answer(service, request, docs, _query(request, body, body.filter), body.trace)
+        return await _answer(service, request, docs, _query(request, body, body.filter), body)
 
     @router.get(SEARCH_PATH, response_model=SearchReply)
     async def search_by_link(
@@ -58,7 +64,7 @@ def add_routes(router: APIRouter, service: Service) -> None:
         except orjson.JSONDecodeError as error:
             raise malformed("filter", f"invalid JSON: {error}") from None
         query = _query(request, given.model_copy(update={"fields": given.fields or None}), filter)
-        return await _answer(service, request, [Document(text=given.q)], query, given.trace)
+        return await _answer(service, request, [Document(text=given.q)], query, given)
 
 
 def _query(request: Request, given: BaseModel, filter: object) -> Query:
@@ -74,35 +80,71 @@ def _query(request: Request, given: BaseModel, filter: object) -> Query:
 
 
 async def _answer(
-    service: Service, request: Request, docs: Sequence[Document], query: Query, trace: bool
+    service: Service,
+    request: Request,
+    docs: Sequence[Document],
+    query: Query,
+    given: bodies.SearchBody | SearchParameters,
 ) -> Response:
     if not (served := service.queries):
         raise Refusal(404, "this server has no query flow; start it with --query-flow")
     async with Patience(request.receive, service.timeout):
-        search = await _run(served, docs, query, trace)
+        search, facets = await _run(served, docs, query, given)
     try:
         answers = search.answers()
     except DocumentError as error:
         raise _failure(error, search, docs) from None
     reply = search_reply(answers, lambda match: media.link(request, match))
-    if trace:
+    for doc, counts in zip(reply["search"]["docs"], facets):
+        doc["facets"] = counts
+    if given.trace:
         reply["trace"] = _trace(search)
     return Json(reply)
 
 
-async def _run(served: Served, docs: Sequence[Document], query: Query, trace: bool) -> Search:
-    size = sum(map(weigh, docs))
+async def _run(
+    served: Served,
+    docs: Sequence[Document],
+    query: Query,
+    given: bodies.SearchBody | SearchParameters,
+) -> tuple[Search, list[Any]]:
+    """The search and, if they are asked for, each query's facets at the same commit."""
+    size, flow = sum(map(weigh, docs)), served.flow
     await served.take_credit(size)
     try:
-        done: asyncio.Future[Search] = asyncio.get_running_loop().create_future()
-        search = served.flow.submit_search(docs, query, resolver(done), trace)
+        if not given.facets:
+            return await _search(flow, docs, query, given.trace), []
         try:
-            return await done
-        except asyncio.CancelledError:
-            search.cancel()
-            raise
+            session = await asyncio.to_thread(_with_shards, flow)
+        except UsageError:
+            raise Refusal(409, "`facets` need a flow with a built-in indexer", "facets") from None
+        with session.shards().pinned() as commit:
+            search = await _search(flow, docs, query, given.trace, commit)
+            if search.request.error or any(
+                each.kind != "dropped" for each in search.request.outcomes.values()
+            ):
+                return search, []
+            options = query, commit, given.facets, given.facet_size
+            return search, [await asyncio.to_thread(session.facets, d, *options) for d in docs]
     finally:
         served.return_credit(size)
+
+
+def _with_shards(flow: Flow) -> "Session":
+    flow.analytics.shards()
+    return flow.analytics
+
+
+async def _search(
+    flow: Flow, docs: Sequence[Document], query: Query, trace: bool, commit: int | None = None
+) -> Search:
+    done: asyncio.Future[Search] = asyncio.get_running_loop().create_future()
+    search = flow.submit_search(docs, query, resolver(done), trace, commit)
+    try:
+        return await done
+    except asyncio.CancelledError:
+        search.cancel()
+        raise
 
 
 def _failure(error: DocumentError, search: Search, docs: Sequence[Document]) -> Refusal:

@@ -19,6 +19,7 @@ from flowrt.spec.schema import (
     PodDefaults,
     PodOptions,
     ReaderOptions,
+    SqlOptions,
 )
 from flowrt.spec.source import Place, Source
 from flowrt.spec.uses import located, python_files, resolve
@@ -27,7 +28,7 @@ from flowrt.spec.variables import Variables
 Entry = tuple[PodOptions, Place]
 
 # These are checked key by key, so that each mistake gets its own line.
-_SECTIONS = ("with", "inputs", "readers")
+_SECTIONS = ("with", "inputs", "readers", "sql")
 _CACHE_FIELDS = ("id", "collection", "text", "blob", "uri", "mime_type", "tags", "embedding")
 
 
@@ -60,13 +61,14 @@ def load_spec(
     waves.check_needs(inputs, root["inputs"])
     waves.check_pods(inputs, pods, root["inputs"])
     readers = [_reader(*each, modules) for each in _section(root, "readers")]
+    sql = _sql(source.value.get("sql"), root["sql"])
     if problems:
         raise FlowError(problems)
     flat = _flatten([waves.assigned(name, pods[name], inputs, options) for name in order], order)
     values = source.variables.values
     given = {name: values[name] for name in (*(fallback or ()), *source.variables.given)}
     return FlowSpec(
-        source.path, options, flat, inputs, file.env, given, tuple(filter(None, readers))
+        source.path, options, flat, inputs, file.env, given, tuple(filter(None, readers)), sql
     )
 
 
@@ -99,6 +101,16 @@ def _input(name: str, value: Any, place: Place) -> InputSpec:
         if (written := getattr(spec, key))
     }
     return spec.model_copy(update=paths)
+
+
+def _sql(value: Any, place: Place) -> SqlOptions:
+    options = place.validate(SqlOptions, value)
+    for name in options.tables.keys() & {"documents", "chunks"}:
+        place["tables"][name].report(f"`{name}` is the workspace's own table; choose another name")
+    for name in set(options.shared) - options.tables.keys():
+        place["shared"].report(f"there is no table `{name}`. {suggest(name, options.tables)}")
+    tables = {name: _location(path, place) for name, path in options.tables.items()}
+    return options.model_copy(update={"tables": tables})
 
 
 def _location(written: str, place: Place) -> str:

@@ -1,14 +1,14 @@
 """A flow once it is checked: every name resolved, every default filled in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from flowrt.errors import UsageError, suggest
 from flowrt.executor import Executor
 from flowrt.loading import Recipe
-from flowrt.spec.schema import FlowOptions, InputSpec, PodOptions, ReaderOptions
+from flowrt.spec.schema import FlowOptions, InputSpec, PodOptions, ReaderOptions, SqlOptions
 
 GATEWAY = "gateway"
 
@@ -72,6 +72,7 @@ class FlowSpec:
     env: Mapping[str, str]
     variables: Mapping[str, str]
     readers: tuple[ReaderSpec, ...] = ()
+    sql: SqlOptions = field(default_factory=SqlOptions)
 
     @property
     def routed(self) -> frozenset[str]:

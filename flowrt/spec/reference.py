@@ -13,6 +13,7 @@ from flowrt.spec.schema import (
     InputSpec,
     PodOptions,
     ReaderOptions,
+    SqlOptions,
 )
 
 _VARIABLE = {"type": "string", "pattern": r"\$"}
@@ -37,6 +38,7 @@ def key_tables() -> str:
         "A pod": PodOptions,
         "An input": InputSpec,
         "A reader": ReaderOptions,
+        "The flow's `sql`": SqlOptions,
         "An executor file": ExecutorFile,
     }
     return "\n".join(f"## {title}\n\n{key_table(model)}" for title, model in models.items())

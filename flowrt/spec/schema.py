@@ -222,6 +222,20 @@ class ReaderOptions(Keys):
     )
 
 
+TableName = Annotated[str, Field(pattern=r"^[a-z_][a-z0-9_]*$")]
+
+
+class SqlOptions(Keys):
+    engine: Literal["datafusion", "duckdb"] = key("datafusion", "`datafusion` or `duckdb`.")
+    memory: Size = key(1 << 30, "What one query may hold before it spills to disk.", ge=64 << 20)
+    timeout: float = key(300, "Seconds that one query may take; -1 for no limit.", ge=-1)
+    concurrency: int = key(2, "Queries that a server runs at once.", ge=1, le=16)
+    tables: dict[TableName, str] = key(
+        {}, "Further tables by name: a workspace, a snapshot, or Parquet or CSV files."
+    )
+    shared: Names = key([], "The tables of files that a token with a filter may read, in full.")
+
+
 class FlowFile(Keys):
     jtype: Literal["Flow"] = key("Flow", "The same as the tag `!Flow`.")
     version: Literal[1, "1", "1.0"] = key(1, "The version of this format.")
@@ -236,6 +250,7 @@ class FlowFile(Keys):
         {}, "Executors that read the files of a pattern, such as `*.pdf`. The first match counts."
     )
     env: dict[str, str] = key({}, "Environment variables for every worker.")
+    sql: SqlOptions = key({}, "The engine, limits and further tables of SQL.")
 
 
 class ExecutorMetas(Keys):

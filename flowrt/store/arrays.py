@@ -64,6 +64,11 @@ class Strings:
         # A memory view takes only native formats, and a stored array names its byte order.
         return cls(arrays[name], starts.view(np.int64))
 
+    @property
+    def buffers(self) -> tuple[memoryview, memoryview]:
+        """The text and the starts, laid out as in Arrow's large strings."""
+        return self._text, self._starts
+
     def __len__(self) -> int:
         return len(self._starts) - 1
 

@@ -15,4 +15,4 @@ def test_schemathesis_finds_no_fault(start, project):
     options += ["--request-timeout", "300"]
     done = subprocess.run(command + options, cwd=project.folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Tested: 9" in done.stdout
+    assert "Tested: 10" in done.stdout

@@ -189,3 +189,19 @@ def test_a_dropped_or_pasted_gif_finds_its_like(page, start, new_project, gifs, 
     expect(titles(page).first).to_have_text("green")
     give("drop", b"not a picture")
     expect(page.get_by_role("alert")).to_contain_text("it is not an image")
+
+
+def test_a_click_on_a_facet_filters(page, start, new_project):
+    server = start(new_project(), "serve", "index.yml")
+    tags = [["oak", MARKUP[:30]], ["oak", "elm"], ["elm"], ["oak"]]
+    server.index(*({"id": f"t{n}", "text": "Trees.", "tags": {"k": k}} for n, k in enumerate(tags)))
+    page.goto(f"{server.url}/?q=trees")
+    values = page.get_by_role("group", name="k", exact=True).get_by_role("button")
+    expect(values).to_have_text(["oak3", "elm2", f"{MARKUP[:30]}1"])
+    values.filter(has_text="elm").click()
+    expect(titles(page)).to_have_text(["t1", "t2"])
+    expect(values).to_have_text(["elm2", "oak1"])
+    values.filter(has_text="oak").click()
+    expect(titles(page)).to_have_text(["t1"])
+    page.get_by_role("button", name="elm", pressed=True).click()
+    expect(titles(page)).to_have_text(["t0", "t1", "t3"])

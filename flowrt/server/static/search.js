@@ -2,6 +2,7 @@
 
 import { call, Failure } from "./api.js";
 import { byId, element, errorNotice, notice } from "./dom.js";
+import { hideFacets, showFacets } from "./facets.js";
 import { termsOf } from "./highlight.js";
 import { card, isMedia, player, titleOf } from "./matches.js";
 
@@ -44,6 +45,7 @@ export async function showSearch() {
   showExample(state, file);
   if (!(state.q.trim() || state.like || state.filter.trim() || file)) {
     const hint = "Type a question or a few words, or drop or paste a file to find ones like it. `/` jumps to the box.";
+    hideFacets();
     return display(notice("Search this index", hint));
   }
   results.ariaBusy = "true";
@@ -51,6 +53,7 @@ export async function showSearch() {
     await search(state, file, signal);
   } catch (error) {
     if (signal.aborted) return;
+    hideFacets();
     form.filter.ariaInvalid = String(error.field === "filter");
     display(errorNotice("The search failed", error, () => go({ offset: state.offset })));
   }
@@ -60,12 +63,12 @@ async function search(state, file, signal) {
   const query = file ? await dataUri(file) : state.like ? { id: state.like, collection: state.in } : state.q;
   const ask = async (options) => {
     const body = withFilter({ data: [query], retrieval: state.retrieval, ...options }, state.filter);
-    return (await call("/api/search", { body, signal })).search.docs[0].matches;
+    return (await call("/api/search", { body, signal })).search.docs[0];
   };
   const [offset, size, started] = [Number(state.offset), Number(state.top_k), performance.now()];
   // A listing has no passages to show. One match more tells whether there is a next page.
   const fields = state.q.trim() ? SHOWN_FIELDS : [...SHOWN_FIELDS, "text"];
-  const found = await ask({ offset, top_k: size + 1, fields });
+  const { matches: found } = await ask({ offset, top_k: size + 1, fields });
   const milliseconds = Math.round(performance.now() - started);
   const terms = termsOf(state.q);
   const cards = found.slice(0, size).map((match, n) =>
@@ -77,7 +80,7 @@ async function search(state, file, signal) {
         focusResults();
       },
       text: async () => {
-        const [again] = await ask({ offset: offset + n, top_k: 1, fields: ["text"] });
+        const [again] = (await ask({ offset: offset + n, top_k: 1, fields: ["text"] })).matches;
         const same = again?.id === match.id && again.collection === match.collection;
         return same ? again.text || "The index keeps no text for it." : "The index has changed. Search again.";
       },
@@ -88,6 +91,9 @@ async function search(state, file, signal) {
   } else {
     display(notice(offset ? "No more matches" : "No matches", emptyHint(state)));
   }
+  // The matches do not wait for their facets, and stay if those fail.
+  const count = async (facets) => (await ask({ top_k: 1, fields: [], facets, facet_size: 8 })).facets;
+  showFacets(found, state.filter, count, (filter) => go({ filter })).catch(() => signal.aborted || hideFacets());
   byId("pages").hidden = !offset && found.length <= size;
   byId("page").textContent = `Page ${Math.ceil(offset / size) + 1}`;
   for (const [id, to, possible] of [["previous", offset - size, offset], ["next", offset + size, found.length > size]]) {

@@ -1,0 +1,119 @@
+"""The interface of a SQL engine, and the tables that one is given."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow.dataset import Dataset
+
+from flowrt.analytics.fields import Measure
+
+READ_ONLY = "SQL is read-only here: send one SELECT or DESCRIBE statement"
+
+Rows = Callable[[pa.Schema, list[Measure], pc.Expression | None], Iterator[pa.RecordBatch]]
+
+
+class LazyTable(Dataset):  # type: ignore[misc]
+    """Engines take it for an Arrow dataset, and so tell it which columns and rows they need.
+
+    A scan that includes a measure may get one row for many that agree in its other columns.
+    """
+
+    def __init__(
+        self, schema: pa.Schema, rows: Rows, aggregates: bool, measures: Sequence[Measure] = ()
+    ) -> None:
+        self._plain, self._rows, self._aggregates = schema, rows, aggregates
+        self._measures = {each.name: each for each in measures}
+        added = [each.arrow(schema) for each in self._measures.values()]
+        self._schema = pa.schema([*schema, *added]) if added else schema
+        # Sees each condition as the query is planned, and may raise.
+        self.check: Callable[[pc.Expression], None] = lambda condition: None
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._schema
+
+    def measures_for(self, function: str, column: str | None) -> list[Measure] | None:
+        """What shards compute for an aggregate of a column, or of rows. None if they cannot."""
+        names = self._plain.names
+        if not self._aggregates or any(name.startswith("#") for name in names):
+            return None
+        if column is None:
+            return [Measure("count")] if function == "count" else None
+        if column not in names or pa.types.is_list(kind := self._plain.field(column).type):
+            return None
+        is_number = kind in (pa.int64(), pa.float64())
+        if function in ("count", "min", "max") or (function == "sum" and is_number):
+            return [Measure(function, column)]
+        if function == "avg" and is_number:
+            return [Measure("total", column), Measure("count", column)]
+        return None
+
+    def with_measures(self, measures: Sequence[Measure]) -> "LazyTable":
+        table = LazyTable(self._plain, self._rows, False, measures)
+        table.check = self.check
+        return table
+
+    def scanner(
+        self, columns: Sequence[str] | None = None, filter: pc.Expression = None, **_: Any
+    ) -> "_Scanner":
+        if filter is not None:
+            self.check(filter)
+        names = self._schema.names if columns is None else columns
+        measures = [self._measures[name] for name in names if name in self._measures]
+        sent = [*(n for n in names if n not in self._measures), *(m.name for m in measures)]
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for batch in self._rows(self._part(sent), measures, filter):
+                yield batch.select(names)
+
+        return _Scanner(self._part(names), batches)
+
+    def _part(self, names: Sequence[str]) -> pa.Schema:
+        return pa.schema(map(self._schema.field, names))
+
+    def get_fragments(self, filter: pc.Expression = None) -> list["_Fragment"]:
+        return [_Fragment(self)]
+
+
+class _Fragment:
+    def __init__(self, table: LazyTable) -> None:
+        self._table = table
+
+    def scanner(self, schema: pa.Schema, **options: Any) -> "_Scanner":
+        return self._table.scanner(**options)
+
+
+class _Scanner:
+    def __init__(self, schema: pa.Schema, batches: Callable[[], Iterator[pa.RecordBatch]]) -> None:
+        self.projected_schema, self.to_batches = schema, batches
+
+    def to_reader(self) -> pa.RecordBatchReader:
+        return pa.RecordBatchReader.from_batches(self.projected_schema, self.to_batches())
+
+
+class Tables(Protocol):
+    """All that one query may read."""
+
+    def named(self, name: str) -> LazyTable | None: ...
+
+    def search(self, arguments: Sequence[object]) -> LazyTable:
+        """The table `search(arguments)`."""
+
+
+class Engine(ABC):
+    """It runs one query at a time in a process of its own, which is killed to stop a query."""
+
+    @abstractmethod
+    def __init__(self, memory: int, spill: Path, threads: int) -> None:
+        """Past `memory` bytes it spills into the folder `spill`. It touches no other file."""
+
+    @abstractmethod
+    def run(
+        self, query: str, tables: Tables
+    ) -> contextlib.AbstractContextManager[pa.RecordBatchReader]:
+        """Any exception is taken for a fault of the query, and shown to its author."""

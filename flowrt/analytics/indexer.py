@@ -1,0 +1,47 @@
+"""The call by which an indexer's workers answer SQL and facets."""
+
+import contextlib
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from flowrt import codec
+from flowrt.document import Document
+from flowrt.store.indexer import Indexer
+from flowrt.store.manifest import Manifest
+from flowrt.store.shard import Shard
+from flowrt.store.workspace import shard_folders
+
+if TYPE_CHECKING:
+    from flowrt.analytics.shard_reader import ShardReader
+
+
+class TableIndexer(Indexer):
+    """An indexer whose shard can be read as a table. Arrow is loaded only once that happens."""
+
+    def tabulate(self, docs: list[Document]) -> None:
+        """Replace the Ask in each `blob` by its answer."""
+        from flowrt.analytics.wire import Ask
+
+        for doc in docs:
+            assert isinstance(doc.blob, bytes)
+            doc.blob = codec.dumps(self._reader.answer(Ask.unpacked(doc.blob)))
+
+    @cached_property
+    def _opened(self) -> contextlib.ExitStack:
+        return contextlib.ExitStack()
+
+    @cached_property
+    def _reader(self) -> "ShardReader":
+        from flowrt.analytics.shard_reader import ShardReader
+
+        workspace, documents = self.context.workspace, [self.shard]
+        if self.holds != "documents":
+            stores = Manifest.read(workspace).stores.items()
+            keepers = [(name, store) for name, store in stores if store.holds == "documents"]
+            folders = shard_folders(workspace, *keepers[0]) if keepers else []
+            documents = [self._opened.enter_context(contextlib.closing(Shard(f))) for f in folders]
+        return ShardReader(self.shard, self.views.at, documents, getattr(self, "analyzer", None))
+
+    def close(self) -> None:
+        self._opened.close()
+        super().close()

@@ -1,0 +1,226 @@
+"""A shard's side of SQL and facets: it answers each Ask with one bounded page."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import xxhash
+
+from flowrt import codec, filters
+from flowrt.analytics import groups, wire
+from flowrt.analytics.coded import Coded, census_of, coded, joined
+from flowrt.analytics.fields import CHUNK_NUMBER, KEY, OF_CHUNK, OF_HIT, Field, combined
+from flowrt.analytics.wire import Ask
+from flowrt.store import keyword
+from flowrt.store.arrays import ranges
+from flowrt.store.segment import Segment
+from flowrt.store.shard import Shard, chunk_range
+from flowrt.store.terms import Analyzer
+from flowrt.store.timeline import Mask, Numbers
+from flowrt.store.view import Slice, View, narrowed
+
+T = TypeVar("T")
+
+# A page of rows ends once it has this much text.
+PAGE_BYTES = 2 << 20
+# A page of groups covers about this many documents, and fewer if their tags are long.
+BLOCK_SIZE = 1 << 20
+CACHE_BYTES = 192 << 20
+
+_CHUNK_CELLS = dict(zip(OF_CHUNK, ("id", "text", "tags")))
+_JSON = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
+
+
+class ShardReader:
+    """Tags come from the segments of `view_at`, and a document's text from `documents`."""
+
+    def __init__(
+        self,
+        shard: Shard,
+        view_at: Callable[[int], View],
+        documents: Sequence[Shard],
+        analyzer: Analyzer | None = None,
+    ) -> None:
+        self._shard, self._view_at, self._documents = shard, view_at, documents
+        self._analyzer = analyzer
+        self._cache: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._cached_bytes = 0
+
+    def answer(self, ask: Ask) -> tuple[Any, int | None]:
+        """The census or a packed batch, and where the next page starts if there is one."""
+        view = [part for part in self._view_at(ask.commit) if part.segment.last > ask.after]
+        if ask.census:
+            return combined(self._census(Slice(p.segment, self._mask(ask, p))) for p in view), None
+        if not view:
+            return b"", None
+        page = self._groups(ask, view) if _is_groupable(ask) else None
+        batch, reached = page or self._rows(ask, view[0])
+        more = reached < view[-1].segment.last
+        return wire.pack_batch(batch) if len(batch) else b"", reached if more else None
+
+    def _kept(self, key: Hashable, make: Callable[[], T], weigh: Callable[[T], int]) -> T:
+        if key not in self._cache:
+            made = make()
+            self._cache[key] = made, weigh(made)
+            self._cached_bytes += self._cache[key][1]
+        self._cache.move_to_end(key)
+        value: T = self._cache[key][0]
+        while self._cached_bytes > CACHE_BYTES:
+            self._cached_bytes -= self._cache.popitem(last=False)[1][1]
+        return value
+
+    def _census(self, part: Slice) -> Any:
+        key = _name(part.segment), xxhash.xxh3_128_digest(part.mask.data)
+        return self._kept(key, lambda: census_of(part), lambda found: 250 * (len(found) + 4))
+
+    def _coded(self, segments: Sequence[Segment], field: Field) -> Coded:
+        return self._kept(
+            (field, *map(_name, segments)),
+            lambda: joined([coded(segment, field) for segment in segments]),
+            lambda column: column.nbytes,
+        )
+
+    def _mask(self, ask: Ask, part: Slice) -> Mask:
+        """The documents that the index selects."""
+        segment = part.segment
+        view = narrowed([part], list(map(filters.parse, ask.filters)), ask.collection)
+        mask = view[0].mask if view else np.zeros(len(part.mask), np.bool_)
+        if ask.words is not None:
+            mask = np.zeros(len(part.mask), np.bool_)
+            clauses = self._analyzer.clauses(ask.words) if self._analyzer else []
+            # Which documents match does not depend on the statistics of other shards.
+            for hits in keyword.matching(view, clauses, keyword.statistics(view, clauses)):
+                mask[hits.documents] = True
+        if ask.hits is not None:
+            mask = mask & np.isin(segment.versions, [version for version, _ in ask.hits])
+        return mask & (segment.positions > ask.after) if segment.first <= ask.after else mask
+
+    def _groups(self, ask: Ask, view: View) -> tuple[pa.RecordBatch, int] | None:
+        sizes = np.cumsum([_size(part.segment) for part in view])
+        block = view[: max(1, int(sizes.searchsorted(BLOCK_SIZE)))]
+        segments = [part.segment for part in block]
+        columns = {field.name: self._coded(segments, field) for field in ask.fields}
+        if not groups.can_group(columns, ask.columns, ask.measures):
+            return None
+        mask = np.concatenate([self._mask(ask, part) for part in block])
+        if ask.where:
+            mask &= _meeting(ask, columns, len(mask))
+        count = int(np.count_nonzero(mask))
+        documents = None if count == len(mask) else np.flatnonzero(mask)
+        found = groups.grouped(columns, ask.columns, ask.measures, documents, count)
+        return pa.record_batch(found), segments[-1].last
+
+    def _rows(self, ask: Ask, part: Slice) -> tuple[pa.RecordBatch, int]:
+        segment, mask = part.segment, self._mask(ask, part)
+        if not mask.any():
+            return wire.batch_of({}, 0), segment.last
+        columns = {f.name: coded(segment, f) for f in ask.fields if _is_coded(f)}
+        filters_early = columns.keys() >= set(ask.where_columns)
+        if ask.where and filters_early:
+            mask = mask & _meeting(ask, columns, len(mask))
+        selected = np.flatnonzero(mask)
+        documents, arrays = self._stored(ask, segment, _first_page(ask, segment, selected, columns))
+        is_cut = len(documents) < len(selected)
+        reached = int(segment.positions[documents[-1]]) if is_cut else segment.last
+        if ask.chunks:
+            counts = np.diff(segment.chunk_starts)[documents]
+            documents = np.repeat(documents, counts)
+            if CHUNK_NUMBER in ask.fields:
+                arrays[CHUNK_NUMBER.name] = pa.array(ranges(np.zeros_like(counts), counts))
+        elif ask.hits is not None:
+            places = {version: (n, score) for n, (version, score) in enumerate(ask.hits, 1)}
+            hits = [places[version] for version in segment.versions[documents].tolist()]
+            for at, field in enumerate(OF_HIT):
+                arrays[field.name] = pa.array([hit[at] for hit in hits], field.value_type)
+        arrays |= {name: column.values_of(documents) for name, column in columns.items()}
+        wanted = {name: arrays[name] for name in ask.columns}
+        wanted |= {m.name: groups.ungrouped(m, arrays, len(documents)) for m in ask.measures}
+        batch = wire.batch_of(wanted, len(documents))
+        if ask.where and not filters_early:
+            given = {name: arrays[name] for name in ask.where_columns}
+            passed = wire.passing(wire.unpack_condition(ask.where), given)
+            batch = batch.filter(passed) if wanted else batch.slice(0, int(passed.sum()))
+        return batch, reached
+
+    def _stored(
+        self, ask: Ask, segment: Segment, documents: Numbers
+    ) -> tuple[Numbers, dict[str, pa.Array]]:
+        """As many of the documents as fit a page, and those of their columns that SQLite holds."""
+        fields = [f for f in ask.fields if not _is_coded(f) and f not in (CHUNK_NUMBER, *OF_HIT)]
+        if not fields:
+            return documents, {}
+        keys: list[Any]
+        if ask.chunks:
+            cells = ", ".join(map(_CHUNK_CELLS.__getitem__, fields))
+            sql, shards = f"SELECT {cells} FROM chunks WHERE rowid BETWEEN ? AND ?", [self._shard]
+            keys = [chunk_range(each, each) for each in segment.positions[documents].tolist()]
+        else:
+            cells = ", ".join(f"nullif({field.name}, '')" for field in fields)
+            sql, shards = f"SELECT {cells} FROM records WHERE version = ?", list(self._documents)
+            keys = list(zip(segment.versions[documents].tolist()))
+        rows: list[Any] = []
+        taken = size = 0
+        with contextlib.ExitStack() as transactions:
+            for shard in shards:
+                transactions.enter_context(shard.db.transaction(write=False))
+            while taken < len(keys) and size < PAGE_BYTES:
+                found = [row for shard in shards for row in shard.db.rows(sql, *keys[taken])]
+                rows += found or [(None,) * len(fields)] * (not ask.chunks)
+                size += sum([len(cell) for row in found for cell in row if cell])
+                taken += 1
+        arrays = {
+            field.name: pa.array([_cell(row[at]) for row in rows], pa.string())
+            for at, field in enumerate(fields)
+        }
+        return documents[:taken], arrays
+
+
+def _name(segment: Segment) -> tuple[int, int, int]:
+    """Positions are never used twice, and records only leave, so this tells its content."""
+    return segment.first, segment.last, len(segment.versions)
+
+
+def _size(segment: Segment) -> int:
+    text = segment.arrays["tag_strings"].nbytes + segment.arrays["keys"].nbytes
+    return len(segment.versions) + text // 32
+
+
+def _is_coded(field: Field) -> bool:
+    return field.tag is not None or field in KEY
+
+
+def _is_groupable(ask: Ask) -> bool:
+    plain = all(_is_coded(field) and (ask.by_element or not field.is_list) for field in ask.fields)
+    return bool(ask.measures) and plain and not ask.chunks
+
+
+def _first_page(
+    ask: Ask, segment: Segment, documents: Numbers, columns: dict[str, Coded]
+) -> Numbers:
+    """A long value that many rows share is small in a dictionary, and large once it is decoded."""
+    sizes = np.full(len(documents), 8 * (len(columns) + 1))
+    for column in columns.values():
+        sizes += column.bytes_of(documents)
+    if ask.chunks:
+        sizes *= np.diff(segment.chunk_starts)[documents]
+    return documents[: sizes.cumsum().searchsorted(PAGE_BYTES) + 1]
+
+
+def _meeting(ask: Ask, columns: dict[str, Coded], count: int) -> Mask:
+    assert ask.where
+    condition = wire.unpack_condition(ask.where)
+    name, *others = ask.where_columns
+    if not others and (column := columns[name]).starts is None:
+        return wire.passing(condition, {name: column.dictionary}).take(column.codes)
+    documents = np.arange(count)
+    return wire.passing(condition, {n: columns[n].values_of(documents) for n in ask.where_columns})
+
+
+def _cell(value: str | bytes | None) -> str | bytes | None:
+    if isinstance(value, bytes):
+        return orjson.dumps(codec.loads(value), default=bytes.hex, option=_JSON)
+    return value

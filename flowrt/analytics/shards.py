@@ -1,0 +1,209 @@
+"""The shards behind a table: a flow's workers, or the files of another workspace or a snapshot."""
+
+import contextlib
+import tempfile
+import threading
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from flowrt import codec
+from flowrt.analytics.fields import Census, combined
+from flowrt.analytics.shard_reader import ShardReader
+from flowrt.analytics.wire import Ask
+from flowrt.batch import Batch
+from flowrt.document import Document
+from flowrt.errors import RunError, UsageError
+from flowrt.routing.plan import Plan, Pool, Stage
+from flowrt.routing.request import Request
+from flowrt.runtime.gateway import Gateway
+from flowrt.spec.model import GATEWAY
+from flowrt.store.arrays import MappedArrays, save_arrays
+from flowrt.store.compaction import MAX_SEGMENT_SIZE
+from flowrt.store.manifest import Manifest
+from flowrt.store.segment import Segment
+from flowrt.store.shard import Record, Shard
+from flowrt.store.terms import Analyzer
+from flowrt.store.timeline import ReadPoints, Timeline
+from flowrt.store.view import Slice, Views
+from flowrt.store.workspace import shard_folders
+
+# A scan has one page under way from each of this many shards.
+CREDITS = 8
+_CACHED_CENSUSES = 64
+
+Pending = Callable[[], Sequence[Any]]
+
+
+def first_store(manifest: Manifest, *kinds: str) -> str | None:
+    found = (name for kind in kinds for name, s in manifest.stores.items() if s.holds == kind)
+    return next(found, None)
+
+
+def leading_store(manifest: Manifest) -> str:
+    """The store whose tags the filters of a search see, so that SQL sees the same."""
+    if name := first_store(manifest, "chunks", "documents"):
+        return name
+    raise UsageError(f"the flow {manifest.flow} has no indexer, so there is nothing to query")
+
+
+class Shards(contextlib.ExitStack, ABC):
+    def __init__(self, count: int, points: ReadPoints | None) -> None:
+        super().__init__()
+        self._count, self._points = count, points
+        self._censuses: OrderedDict[bytes, Census] = OrderedDict()
+        self._lock, self._pin_lock, self._is_closed = threading.Lock(), threading.Lock(), False
+        self.callback(self._close_points)
+
+    def _close_points(self) -> None:
+        with self._pin_lock:
+            self._is_closed = True
+            if self._points:
+                self._points.close()
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[int]:
+        """A query in another thread may outlast the shards, and must not touch their lease."""
+        with self._pin_lock:
+            if self._is_closed:
+                raise RunError("the flow has closed")
+            commit = self._points.pin() if self._points else 0
+        try:
+            yield commit
+        finally:
+            with self._pin_lock:
+                if self._points and not self._is_closed:
+                    self._points.release(commit)
+
+    @abstractmethod
+    def _send(self, shard: int, ask: Ask) -> Pending:
+        """Calling the result waits for the answer."""
+
+    def pages(self, ask: Ask) -> Iterator[Any]:
+        """A shard is asked for its next page only as its last one is taken. One may be empty."""
+        idle = deque(range(self._count))
+        pending: deque[tuple[int, Pending]] = deque()
+        while idle or pending:
+            while idle and len(pending) < CREDITS:
+                pending.append((idle[0], self._send(idle.popleft(), ask)))
+            shard, answer = pending.popleft()
+            page, after = answer()
+            if after is not None:
+                pending.append((shard, self._send(shard, ask._replace(after=after))))
+            yield page
+
+    def census(self, ask: Ask) -> Census:
+        key = codec.dumps([ask.commit, ask.filters])
+        if (found := self._censuses.get(key)) is None:
+            found = combined(self.pages(Ask(ask.commit, ask.filters, census=True)))
+            with self._lock:
+                self._censuses[key] = found
+                if len(self._censuses) > _CACHED_CENSUSES:
+                    self._censuses.popitem(last=False)
+        return found
+
+
+class WorkerShards(Shards):
+    def __init__(self, gateway: Gateway, pool: Pool, workspace: Path) -> None:
+        super().__init__(pool.shards, ReadPoints(workspace))
+        self._gateway, name = gateway, pool.name
+        stages = (Stage(name, (0,), name, "tabulate", n, counted=False) for n in range(pool.shards))
+        self._plans = [Plan((Stage(GATEWAY), stage), returns=True) for stage in stages]
+
+    def _send(self, shard: int, ask: Ask) -> Pending:
+        done: SimpleQueue[Request] = SimpleQueue()
+        batch = Batch.of([Document(blob=codec.dumps(ask))])
+        self._gateway.submit(Request(self._plans[shard], batch, done.put))
+
+        def answer() -> Any:
+            # The gateway finishes every request: by reply, by deadline or with its own error.
+            request = done.get()
+            if request.error:
+                raise request.error
+            for outcome in request.outcomes.values():
+                raise RunError(f"shard {shard} of {outcome.pod} cannot be read: {outcome.reason}")
+            return codec.loads(request.gathered(1).column("blob")[0])
+
+        return answer
+
+
+class FileShards(Shards):
+    """Reads in this process."""
+
+    _readers: list[ShardReader]
+
+    def _send(self, shard: int, ask: Ask) -> Pending:
+        def answer() -> Any:
+            with self._lock:
+                return self._readers[shard].answer(ask)
+
+        return answer
+
+
+class WorkspaceShards(FileShards):
+    def __init__(self, workspace: Path) -> None:
+        manifest = Manifest.read(workspace)
+        name = leading_store(manifest)
+        super().__init__(manifest.stores[name].shards, ReadPoints(workspace))
+        timeline = self.enter_context(contextlib.closing(Timeline(workspace)))
+
+        @cache
+        def opened(store: str | None) -> list[Shard]:
+            folders = shard_folders(workspace, store, manifest.stores[store]) if store else []
+            return [self.enter_context(contextlib.closing(Shard(each))) for each in folders]
+
+        documents = opened(first_store(manifest, "documents"))
+        language = manifest.stores[name].identity.get("language")
+        analyzer = Analyzer(language) if language else None
+        self._readers = [
+            ShardReader(each, Views(each, timeline).at, documents, analyzer)
+            for each in opened(name)
+        ]
+
+
+class SnapshotShards(FileShards):
+    """A snapshot's records, less their vectors and media, in a temporary shard."""
+
+    def __init__(self, address: str, alive: Callable[[], None]) -> None:
+        from flowrt.snapshots.archive import Snapshot
+
+        super().__init__(1, None)
+        snapshot = Snapshot(address)
+        name = leading_store(snapshot.manifest)
+        keeper = first_store(snapshot.manifest, "documents")
+        with contextlib.ExitStack() as opened:
+            folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="flowrt-sql-")))
+            shards = {}
+            for number, store in enumerate({name, keeper or name}):
+                Shard.create(folder / str(number))
+                shard = Shard(folder / str(number), write=True)
+                shards[store] = opened.enter_context(contextlib.closing(shard))
+            for part in snapshot.slices(list(shards)):
+                alive()
+                for store, shard in shards.items():
+                    shard.add(list(map(_without_media, part.records[store])))
+            view = list(_whole(shards[name], alive))
+            documents = [shards[keeper]] if keeper else []
+            self._readers = [ShardReader(shards[name], lambda commit: view, documents)]
+            self.push(opened.pop_all())
+
+
+def _without_media(record: Record) -> Record:
+    chunks = [chunk._replace(vector=None, digest=None) for chunk in record.chunks]
+    return record._replace(chunks=chunks, media=None)
+
+
+def _whole(shard: Shard, alive: Callable[[], None]) -> Iterator[Slice]:
+    end = shard.last_position()
+    for first in range(1, end + 1, MAX_SEGMENT_SIZE):
+        alive()
+        last, path = min(first + MAX_SEGMENT_SIZE - 1, end), shard.folder / f"{first}.segment"
+        save_arrays(path, Segment.build(shard, first, last).arrays)
+        segment = Segment(first, last, MappedArrays(path))
+        yield Slice(segment, np.ones(len(segment.versions), np.bool_))

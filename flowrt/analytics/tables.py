@@ -1,0 +1,134 @@
+"""The tables that a query may name. The engine sees no file and no shard, only their rows."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import pyarrow as pa
+
+from flowrt.analytics import wire
+from flowrt.analytics.fields import BUILT_IN, Measure, fields_of
+from flowrt.analytics.shards import Shards
+from flowrt.analytics.wire import Ask
+from flowrt.errors import UsageError
+
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+# The types of a CSV file's columns are taken from this much of it.
+_CSV_BLOCK = 16 << 20
+_FILE_ROWS = 16_384
+
+
+class Table(Protocol):
+    schema: pa.Schema
+    # Whether it takes measures.
+    aggregates: bool
+
+    def scan(
+        self, columns: Sequence[str], measures: Sequence[Measure], where: bytes | None
+    ) -> Iterator[bytes]:
+        """Packed batches of the columns, then the measures, of the rows that meet a condition."""
+
+
+class ShardTable:
+    """`kind` is a key of BUILT_IN, and `ask` selects the documents."""
+
+    def __init__(self, shards: Shards, kind: str, ask: Ask) -> None:
+        self._shards, self._ask = shards, ask._replace(chunks=kind == "chunks")
+        self._fields = fields_of(BUILT_IN[kind], shards.census(ask))
+        self.schema = pa.schema([field.arrow for field in self._fields])
+        self.aggregates = kind == "documents"
+
+    def scan(
+        self, columns: Sequence[str], measures: Sequence[Measure], where: bytes | None
+    ) -> Iterator[bytes]:
+        tested = self._columns_in(where) if where else []
+        needed = {*columns, *tested, *(each.column for each in measures)}
+        fields = [field for field in self._fields if field.name in needed]
+        ask = self._ask._replace(fields=fields, columns=columns, measures=measures)
+        return self._shards.pages(ask._replace(where=where, where_columns=tested))
+
+    def _columns_in(self, where: bytes) -> list[str]:
+        """Arrow does not say, so a name that is printed in it counts unless it binds without."""
+        condition = wire.unpack_condition(where)
+        text = str(condition)
+        found = {each.name: pa.nulls(0, each.type) for each in self.schema if each.name in text}
+        for name in list(found):
+            rest = {other: empty for other, empty in found.items() if other != name}
+            if rest and _binds(condition, rest):
+                found = rest
+        return list(found) or [self.schema[0].name]
+
+
+def _binds(condition: object, columns: dict[str, pa.Array]) -> bool:
+    try:
+        wire.passing(condition, columns)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+class FileTable:
+    """Parquet or CSV: one file, or all that a folder or a glob holds."""
+
+    aggregates = False
+
+    def __init__(self, name: str, path: str) -> None:
+        from pyarrow import csv, dataset
+
+        self._name, paths = name, files_at(path)
+        kind: object = "parquet"
+        if delimiter := _DELIMITERS.get(_suffix(paths[0])):
+            kind = dataset.CsvFileFormat(
+                csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+                read_options=csv.ReadOptions(block_size=_CSV_BLOCK),
+                # Otherwise NA, which is Namibia, would be null.
+                convert_options=csv.ConvertOptions(null_values=[""], strings_can_be_null=True),
+            )
+        try:
+            parts = dataset.dataset(paths, format=kind).get_fragments()
+            schemas = [part.physical_schema for part in parts]
+            schema = pa.unify_schemas(schemas, promote_options="permissive")
+            self.schema = wire.without_dictionaries(schema)
+            self._dataset = dataset.dataset(paths, self.schema, format=kind)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise self._unreadable(error) from None
+
+    def scan(
+        self, columns: Sequence[str], measures: Sequence[Measure], where: bytes | None
+    ) -> Iterator[bytes]:
+        try:
+            batches = self._dataset.to_batches(
+                columns=list(columns),
+                filter=wire.unpack_condition(where) if where else None,
+                batch_size=_FILE_ROWS,
+                batch_readahead=0,
+                fragment_readahead=0,
+                use_threads=False,
+            )
+            yield from (wire.pack_batch(batch) for batch in batches if len(batch))
+        except (pa.ArrowException, OSError) as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: Exception) -> UsageError:
+        return UsageError(f"the table `{self._name}` cannot be read: {str(error)[:500]}")
+
+
+def _suffix(path: str) -> str:
+    return Path(path.lower().removesuffix(".gz")).suffix
+
+
+def files_at(path: str) -> list[str]:
+    if os.path.isfile(path):
+        found = [path]
+    else:
+        pattern = f"{glob.escape(path)}/**/*" if os.path.isdir(path) else path
+        found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+    found = [each for each in found if _suffix(each) in (".parquet", *_DELIMITERS)]
+    if len(set(map(_suffix, found))) != 1:
+        raise UsageError(
+            f"{path} is no table. Name a workspace, a snapshot, or files of one kind: "
+            ".parquet, .csv or .tsv."
+        )
+    return found

@@ -1,0 +1,53 @@
+// Counts of tags' values among the matches. A click adds a value to the filter, or takes it out.
+
+import { byId, element } from "./dom.js";
+
+const MAX_FACETS = 5;
+const MAX_LENGTH = 60;
+
+/** The tags worth counting: those with short values, and those that repeat first. */
+function tagsOf(matches) {
+  const seen = new Map();
+  for (const [name, value] of matches.flatMap((match) => Object.entries(match.tags))) {
+    const values = [value].flat().filter((each) => typeof each !== "object" && String(each).length <= MAX_LENGTH);
+    if (name && values.length) seen.set(name, [...(seen.get(name) ?? []), ...values]);
+  }
+  const variety = (name) => new Set(seen.get(name)).size / seen.get(name).length;
+  // A filter takes a name that starts with $ for an operator.
+  const names = [...seen.keys()].filter((name) => !name.startsWith("$") && name.length <= MAX_LENGTH);
+  return names.sort((a, b) => variety(a) - variety(b)).slice(0, 2 * MAX_FACETS);
+}
+
+/** The conditions that a filter joins with "and". */
+function conditionsOf(filter) {
+  const parsed = filter.trim() ? JSON.parse(filter) : null;
+  return Object.entries(parsed ?? {}).flatMap(([name, value]) => (name === "$and" ? value : [{ [name]: value }]));
+}
+
+export function hideFacets() {
+  byId("facets").hidden = true;
+}
+
+/** `count(tags)` asks the server, and `apply(filter)` searches again. */
+export async function showFacets(matches, filter, count, apply) {
+  const tags = tagsOf(matches);
+  const facets = tags.length ? await count(tags) : {};
+  const conditions = conditionsOf(filter);
+  const without = (name, value) => conditions.filter((each) => JSON.stringify(each) !== JSON.stringify({ [name]: value }));
+  const isChosen = (name, value) => without(name, value).length < conditions.length;
+  const choice = (name, { value, count }) => {
+    const next = isChosen(name, value) ? without(name, value) : [...conditions, { [name]: value }];
+    const onclick = () => apply(next.length ? JSON.stringify(next.length > 1 ? { $and: next } : next[0]) : "");
+    const properties = { type: "button", ariaPressed: String(isChosen(name, value)), onclick };
+    return element("button", properties, String(value) || "(empty)", element("small", {}, count.toLocaleString()));
+  };
+  const rows = tags
+    .map((name) => [name, facets[name].filter(({ value }) => !Number.isInteger(value) || Number.isSafeInteger(value))])
+    .filter(([name, values]) => values.some(({ value, count }) => count > 1 || isChosen(name, value)))
+    .slice(0, MAX_FACETS)
+    .map(([name, values]) =>
+      element("div", { role: "group", ariaLabel: name }, element("span", {}, name), values.map((each) => choice(name, each))),
+    );
+  byId("facets").replaceChildren(...rows);
+  byId("facets").hidden = !rows.length;
+}

@@ -1,0 +1,247 @@
+"""Seeded queries give SQLite's answer: on each engine, for 1 and 5 shards, pushed down or not."""
+
+import csv
+import datetime as dt
+import random
+import sqlite3
+from collections import Counter
+from decimal import Decimal
+
+import pytest
+
+from flowrt import Document, Flow, filters
+from flowrt.analytics import shard_reader, tables
+from flowrt.analytics.session import Session
+from flowrt.spec.schema import SqlOptions
+from support import Project
+
+COLOURS = ["red", "green", "blue", "Blue", "écru", "o'range", "", "grey"]
+WORDS = ["oak", "elm", "ash", "fir", "yew"]
+TAGS = ["colour", "size", "price", "day", "sold"]
+CONDITIONS = [
+    "size > {n}",
+    "size BETWEEN {n} AND 15",
+    "size IN (1, 2, 3, 5, {n})",
+    "size NOT IN (1, 2, 3, 5, {n})",
+    "size % 2 = 0",
+    "size IS NULL",
+    "price <= {n}.25",
+    "price > size",
+    "colour = 'o''range'",
+    "colour <> 'red'",
+    "colour NOT IN ('red', 'green', 'écru', 'none', 'grey')",
+    "colour > 'c'",
+    "colour IS NOT NULL",
+    "day >= '2024-02-1{n}'",
+    "sold",
+    "collection = 'b'",
+    "id < 'd{n}'",
+    "text = 'oak elm.'",
+    "length(text) > 1{n}",
+]
+KEYS = ["colour", "size", "day", "sold", "collection", "size % 3", "coalesce(colour, 'none')"]
+AGGREGATES = [
+    "count(*)", "count(price)", "count(id)", "sum(size)", "sum(price)", "avg(size)", "avg(price)",
+    "min(size)", "max(price)", "min(colour)", "max(colour)", "max(day)", "sum(size) + count(*)",
+]  # fmt: skip
+NOT_ON_SHARDS = ["count(DISTINCT size)", "sum(size * 2)", "count(*) FILTER (WHERE sold)"]
+
+
+def document(rng, number):
+    tags = {
+        "colour": rng.choice(COLOURS),
+        "size": rng.randrange(-3, 20),
+        # Quarters add up exactly in any order.
+        "price": rng.randrange(80) / 4,
+        "day": f"2024-0{rng.randrange(1, 4)}-{rng.randrange(10, 20)}",
+        "sold": rng.random() < 0.5,
+        "labels": rng.sample(WORDS, rng.randrange(4)),
+    }
+    text = " ".join(f"{' '.join(rng.sample(WORDS, 2))}." for _ in range(rng.randrange(1, 4)))
+    kept = {name: value for name, value in tags.items() if rng.random() < 0.85}
+    return Document(id=f"d{number}", collection="ab"[number % 2], text=text, tags=kept)
+
+
+@pytest.fixture(scope="module", params=[1, 5], ids="{} shards".format)
+def built(request, tmp_path_factory):
+    """A project after inserts, updates and deletes, its live documents, and the same in SQLite."""
+    project, rng, live = Project(tmp_path_factory.mktemp("project")), random.Random(1), {}
+    with Flow.load(project.index_flow, project.workspace, {"SHARDS": request.param}) as flow:
+        # A dead version with tags of other types must leave no trace.
+        flow.index([Document(id="d0", collection="a", tags={"size": ["x", 1.5], "gone": 1})])
+        for count in (400, 60, 10):
+            docs = [document(rng, n) for n in {0, *rng.sample(range(450), count)}]
+            live |= {doc.key: doc for doc in docs}
+            assert flow.index(docs).failed == 0
+            gone = [f"d{n}" for n in rng.sample(range(0, 450, 2), 15)]
+            flow.delete(gone, "a")
+            live = {key: doc for key, doc in live.items() if key[1] not in gone}
+    db = sqlite3.connect(":memory:")
+    db.execute(f"CREATE TABLE documents (collection, id, text, {', '.join(TAGS)})")
+    db.execute("CREATE TABLE chunks (collection, id, chunk_number, size)")
+    db.execute("CREATE TABLE shades (colour, warmth)")
+    for doc in live.values():
+        row = *doc.key, doc.text, *map(doc.tags.get, TAGS)
+        db.execute("INSERT INTO documents VALUES (?,?,?,?,?,?,?,?)", row)
+        chunks = [(*doc.key, n, doc.tags.get("size")) for n in range(doc.text.count("."))]
+        db.executemany("INSERT INTO chunks VALUES (?,?,?,?)", chunks)
+    shades = [("red", 9), ("red", 8), ("blue", 1), ("écru", 5), ("pink", 7)]
+    db.executemany("INSERT INTO shades VALUES (?,?)", shades)
+    with (project.folder / "shades.csv").open("w") as file:
+        csv.writer(file).writerows([("colour", "warmth"), *shades])
+    yield project, list(live.values()), db
+    db.close()
+
+
+@pytest.fixture(scope="module")
+def flow(built, engine, querying):
+    with querying(built[0], engine=engine, tables={"shades": f"{built[0].folder}/shades.csv"}) as f:
+        yield f
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    """The measures of each scan of the shards."""
+    seen, scan = [], tables.ShardTable.scan
+
+    def watched(table, columns, measures, where):
+        seen.append(measures)
+        return scan(table, columns, measures, where)
+
+    monkeypatch.setattr(tables.ShardTable, "scan", watched)
+    return seen
+
+
+def plain(value):
+    if isinstance(value, dt.date):
+        return value.isoformat()
+    return round(float(value), 9) if isinstance(value, int | float | Decimal) else value
+
+
+def rows(table):
+    return [tuple(map(plain, row.values())) for row in table.to_pylist()]
+
+
+def expected(db, query):
+    return [tuple(map(plain, row)) for row in db.execute(query)]
+
+
+def condition(rng, depth=0):
+    if depth < 2 and rng.random() < 0.4:
+        joined = rng.choice([" AND ", " OR "]).join(condition(rng, depth + 1) for _ in range(2))
+        return f"{rng.choice(['', 'NOT '])}({joined})"
+    return rng.choice(CONDITIONS).format(n=rng.randrange(10))
+
+
+def ordered(count, rng):
+    places = rng.sample(range(1, count + 1), count)
+    return "ORDER BY " + ", ".join(f"{n} {rng.choice(['ASC', 'DESC'])} NULLS LAST" for n in places)
+
+
+def grouping(rng, aggregates):
+    keys = rng.sample(KEYS, rng.choice([0, 1, 1, 2]))
+    columns = ", ".join(f"{each} AS c{n}" for n, each in enumerate([*keys, *aggregates]))
+    rest = f"WHERE {condition(rng)}" * (rng.random() < 0.7)
+    if keys:
+        rest += f" GROUP BY {', '.join(keys)}" + " HAVING count(*) > 2" * (rng.random() < 0.3)
+    limit = rng.choice(["", "LIMIT 7", "LIMIT 5 OFFSET 2"])
+    return f"SELECT {columns} FROM {{}} {rest} {ordered(len(keys) + len(aggregates), rng)} {limit}"
+
+
+def test_filters_and_ordering(built, flow):
+    rng = random.Random(2)
+    for where in [*(c.format(n=4) for c in CONDITIONS), *(condition(rng) for _ in range(15))]:
+        columns = ", ".join(["id", *rng.sample([*TAGS, "text"], 2)])
+        query = f"SELECT {columns} FROM documents WHERE {where} {ordered(3, rng)}"
+        assert rows(flow.sql(query)) == expected(built[2], query), query
+
+
+def test_the_shards_and_the_engine_agree_on_groups(built, flow, scans):
+    rng, pushed = random.Random(3), 0
+    for _ in range(40):
+        query = grouping(rng, rng.sample(AGGREGATES, 3))
+        wanted = expected(built[2], query.format("documents"))
+        on_shards = flow.sql(query.format("documents"))
+        assert rows(on_shards) == wanted, query
+        # Only DataFusion's shield against its own NOT IN keeps a query from the shards.
+        assert all(scans) or " IN " in query, query
+        pushed += any(scans)
+        scans.clear()
+        in_engine = flow.sql(query.format("(SELECT * FROM documents) AS documents"))
+        assert not any(scans)
+        assert (rows(in_engine), in_engine.schema.types) == (wanted, on_shards.schema.types), query
+        scans.clear()
+    assert pushed > 25
+
+
+def test_other_aggregates_stay_in_the_engine(built, flow, scans):
+    rng = random.Random(4)
+    for aggregate in NOT_ON_SHARDS:
+        query = grouping(rng, [aggregate, "count(*)"]).format("documents")
+        assert rows(flow.sql(query)) == expected(built[2], query), query
+    flow.sql("SELECT count(*) FROM documents WHERE random() < 0.5")
+    assert scans and not any(scans)
+
+
+def test_joins_and_unions(built, flow):
+    rng = random.Random(5)
+    for query in [
+        "SELECT id, warmth FROM {} d JOIN shades s ON d.colour = s.colour",
+        "SELECT warmth, count(*) FROM {} d LEFT JOIN shades s ON d.colour = s.colour GROUP BY 1",
+        "SELECT d.id, e.id AS other FROM {} d JOIN documents e ON d.size = e.size + 18",
+        "SELECT d.id, sum(c.size + chunk_number) FROM {} d JOIN chunks c ON c.id = d.id GROUP BY 1",
+        "SELECT colour, size FROM {} d UNION SELECT colour, warmth FROM shades",
+        "SELECT id, size FROM {} d WHERE size > (SELECT avg(size) FROM documents)",
+        "SELECT id, size FROM {} d WHERE colour IN (SELECT colour FROM shades)",
+    ] * 2:
+        query = query.format(f"(SELECT * FROM documents WHERE {condition(rng)})")
+        query = f"SELECT * FROM ({query}) AS result {ordered(2, rng)}"
+        assert rows(flow.sql(query)) == expected(built[2], query), query
+
+
+def test_small_pages_and_a_scope_change_nothing_else(built, engine, monkeypatch):
+    monkeypatch.setattr(shard_reader, "PAGE_BYTES", 300)
+    monkeypatch.setattr(shard_reader, "BLOCK_SIZE", 1)
+    with Session(SqlOptions(engine=engine), built[0].workspace) as session:
+        for query in [
+            "SELECT id, text, price FROM documents WHERE {} ORDER BY id",
+            "SELECT colour, avg(price) FROM documents WHERE {} GROUP BY 1 ORDER BY 1 NULLS LAST",
+            "SELECT id, chunk_number FROM chunks WHERE {} ORDER BY 1, 2",
+            "SELECT count(*) FROM chunks WHERE {}",
+        ]:
+            with session.query(query.format("true"), scope={"size": {"$gt": 5}}).reading() as got:
+                assert rows(got.read_all()) == expected(built[2], query.format("size > 5"))
+
+
+def test_lists_and_facets_count_each_live_document(built, flow):
+    def commonest(docs, tag):
+        counts = Counter(v for doc in docs for v in filters.flatten(doc.tags).get(tag, ()))
+        return {(each, type(each) is str): count for each, count in counts.items()}
+
+    def facet(*arguments, **options):
+        [values] = flow.facets(*arguments, size=1000, **options).values()
+        assert [v["count"] for v in values] == sorted((v["count"] for v in values), reverse=True)
+        return {(v["value"], type(v["value"]) is str): v["count"] for v in values}
+
+    docs, big = built[1], {"size": {"$gt": 5}}
+    query = "SELECT w, count(*) FROM (SELECT unnest(labels) AS w FROM documents) GROUP BY w"
+    assert {(w, True): n for w, n in rows(flow.sql(query))} == commonest(docs, "labels")
+    for tag in ("labels", "size", "price", "sold", "absent"):
+        passing = [doc for doc in docs if filters.matches(big, doc.tags)]
+        assert facet("", [tag], filter=big) == commonest(passing, tag)
+        oaks = [doc for doc in passing if "oak" in doc.text and doc.collection == "b"]
+        found = facet("oak", [tag], retrieval="keyword", scope=big, collection="b")
+        assert found == commonest(oaks, tag)
+    best = flow.search("oak elm", top_k=100)[0].matches
+    assert facet("oak elm", ["colour"]) == commonest(best, "colour")
+
+
+def test_a_search_is_a_table(flow):
+    matches = flow.search("oak elm", top_k=30)[0].matches
+    query = "SELECT rank, id, score, colour, text FROM search('oak elm', 30) ORDER BY rank"
+    wanted = [
+        (n, m.id, plain(m.score), m.tags.get("colour"), m.text) for n, m in enumerate(matches, 1)
+    ]
+    assert rows(flow.sql(query)) == wanted
+    query = "SELECT count(*) FROM search('oak', 9, 'keyword') h JOIN documents d ON h.id = d.id"
+    assert rows(flow.sql(query)) == [(9,)]
