@@ -21,6 +21,8 @@ _DAY = 86_400_000_000
 _DAY_LENGTH = len("2000-01-01")
 _EXACT = 1 << 53
 
+Documents = Numbers | slice
+
 
 class Coded(NamedTuple):
     """The last entry of `dictionary` is null.
@@ -40,10 +42,10 @@ class Coded(NamedTuple):
     def nbytes(self) -> int:
         return int(self.dictionary.nbytes + self.codes.nbytes * (1 + (self.starts is not None)))
 
-    def codes_of(self, documents: Numbers | None) -> Numbers:
-        """None stands for all documents."""
-        if documents is None:
-            return self.codes
+    def codes_of(self, documents: Documents) -> Numbers:
+        if isinstance(documents, slice):
+            ends = documents.start, documents.stop
+            return self.codes[slice(*(ends if self.starts is None else self.starts[[*ends]]))]
         if self.starts is None:
             return self.codes.take(documents)
         firsts = self.starts[documents]

@@ -7,12 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flowrt.analytics.coded import Coded
+from flowrt.analytics.coded import Coded, Documents
 from flowrt.analytics.fields import Measure
-from flowrt.store.timeline import Numbers
+from flowrt.store.timeline import Mask, Numbers
 
 # With up to this many possible groups, each has a slot, and nothing is sorted.
 _MAX_SLOTS = 1 << 20
+# Documents are taken in runs whose arrays stay in the processor's cache.
+_RUN = 1 << 15
 
 
 def can_group(
@@ -28,57 +30,81 @@ def can_group(
 
 
 def grouped(
-    columns: Mapping[str, Coded],
-    keys: Sequence[str],
-    measures: Sequence[Measure],
-    documents: Numbers | None,
-    count: int,
+    columns: Mapping[str, Coded], keys: Sequence[str], measures: Sequence[Measure], mask: Mask
 ) -> dict[str, pa.Array]:
-    """`documents` are the `count` that take part, or None for all. Dictionaries are sorted."""
-    names = {*keys, *(each.column for each in measures if each.column)}
-    codes = {name: columns[name].codes_of(documents) for name in names}
+    """`mask` says which documents take part. The dictionaries are sorted."""
     sizes = [len(columns[name].dictionary) for name in keys]
-    slots = codes[keys[0]] if keys else np.zeros(count, np.int64)
-    for name, size in zip(keys[1:], sizes[1:]):
-        slots = slots * size + codes[name]
-    groups = None
-    if math.prod(sizes) > _MAX_SLOTS:
-        groups, slots = np.unique(slots, return_inverse=True)
-    rows = np.bincount(slots)
+    size, groups = math.prod(sizes), None
+    if size > _MAX_SLOTS:
+        groups = np.unique(_slots(columns, keys, np.flatnonzero(mask)))
+        size = len(groups)
+    rows = np.zeros(size, np.int64)
+    tallies = {name: _Tally(columns[name], measures, name, size) for _, name in measures if name}
+    step = max(_RUN, size)
+    for start in range(0, len(mask), step):
+        run = mask[start : start + step]
+        documents: Documents = slice(start, start + len(run))
+        if not run.all():
+            documents = np.flatnonzero(run) + start
+        slots = _slots(columns, keys, documents)
+        slots = slots if groups is None else groups.searchsorted(slots)
+        rows += np.bincount(slots, minlength=size)
+        for tally in tallies.values():
+            tally.add(slots, documents)
     used = np.flatnonzero(rows)
     places = np.unravel_index(used if groups is None else groups, sizes) if keys else ()
     found = {name: columns[name].dictionary.take(at) for name, at in zip(keys, places)}
-
-    present = {"": rows[used]}
-    for name in {each.column for each in measures} - {""}:
-        absent = slots[codes[name] == columns[name].null]
-        present[name] = (rows - np.bincount(absent, minlength=len(rows)))[used]
     for measure in measures:
         operation, name = measure
-        if operation == "count":
-            found[measure.name] = pa.array(present[name])
-        elif operation in ("min", "max"):
-            column = columns[name]
-            ends = _extremes(operation, slots, codes[name], column.null, len(rows))
-            found[measure.name] = column.dictionary.take(ends[used])
-        else:
-            numbers = columns[name].dictionary.fill_null(0).to_numpy()
-            numbers = numbers.astype(np.float64) if operation == "total" else numbers
-            sums = np.zeros(len(rows), numbers.dtype)
-            with np.errstate(all="ignore"):
-                np.add.at(sums, slots, numbers.take(codes[name]))
-            found[measure.name] = pa.array(sums[used], mask=present[name] == 0)
+        found[measure.name] = (
+            tallies[name].result(operation, rows, used) if name else pa.array(rows[used])
+        )
     return found
 
 
-def _extremes(operation: str, slots: Numbers, codes: Numbers, null: int, size: int) -> Numbers:
-    if operation == "min":
-        ends = np.full(size, null)
-        np.minimum.at(ends, slots, codes)
-        return ends
-    ends = np.full(size, -1)
-    np.maximum.at(ends, slots, np.where(codes == null, -1, codes))
-    return np.where(ends < 0, null, ends)
+def _slots(columns: Mapping[str, Coded], keys: Sequence[str], documents: Documents) -> Numbers:
+    if not keys:
+        count = documents.stop - documents.start if isinstance(documents, slice) else len(documents)
+        return np.zeros(count, np.int64)
+    slots = columns[keys[0]].codes_of(documents)
+    for column in map(columns.__getitem__, keys[1:]):
+        slots = slots * len(column.dictionary) + column.codes_of(documents)
+    return slots
+
+
+class _Tally:
+    """The measures of one column, by slot. An extreme is held as its code."""
+
+    def __init__(self, column: Coded, measures: Sequence[Measure], name: str, size: int) -> None:
+        self._column, self._absent = column, np.zeros(size, np.int64)
+        operations = {operation for operation, of in measures if of == name}
+        starts = {"min": column.null, "max": -1}
+        self._held = {each: np.full(size, starts[each]) for each in operations & starts.keys()}
+        self._numbers = {}
+        for operation in operations & {"sum", "total"}:
+            numbers = column.dictionary.fill_null(0).to_numpy()
+            self._numbers[operation] = numbers.astype(float) if operation == "total" else numbers
+            self._held[operation] = np.zeros(size, self._numbers[operation].dtype)
+
+    def add(self, slots: Numbers, documents: Documents) -> None:
+        codes = self._column.codes_of(documents)
+        is_null = codes == self._column.null
+        np.add.at(self._absent, slots[is_null], 1)
+        for operation, held in self._held.items():
+            if operation == "min":
+                np.minimum.at(held, slots, codes)
+            elif operation == "max":
+                np.maximum.at(held, slots, np.where(is_null, -1, codes))
+            else:
+                with np.errstate(all="ignore"):
+                    np.add.at(held, slots, self._numbers[operation].take(codes))
+
+    def result(self, operation: str, rows: Numbers, used: Numbers) -> pa.Array:
+        present = (rows - self._absent)[used]
+        if operation == "count":
+            return pa.array(present)
+        values = pa.array(self._held[operation][used], mask=present == 0)
+        return values if operation in self._numbers else self._column.dictionary.take(values)
 
 
 def ungrouped(measure: Measure, columns: Mapping[str, pa.Array], count: int) -> pa.Array:

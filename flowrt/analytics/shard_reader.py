@@ -109,9 +109,7 @@ class ShardReader:
         mask = np.concatenate([self._mask(ask, part) for part in block])
         if ask.where:
             mask &= _meeting(ask, columns, len(mask))
-        count = int(np.count_nonzero(mask))
-        documents = None if count == len(mask) else np.flatnonzero(mask)
-        found = groups.grouped(columns, ask.columns, ask.measures, documents, count)
+        found = groups.grouped(columns, ask.columns, ask.measures, mask)
         return pa.record_batch(found), segments[-1].last
 
     def _rows(self, ask: Ask, part: Slice) -> tuple[pa.RecordBatch, int]:

@@ -10,7 +10,7 @@ from decimal import Decimal
 import pytest
 
 from flowrt import Document, Flow, filters
-from flowrt.analytics import shard_reader, tables
+from flowrt.analytics import groups, shard_reader, tables
 from flowrt.analytics.session import Session
 from flowrt.spec.schema import SqlOptions
 from support import Project
@@ -202,6 +202,8 @@ def test_joins_and_unions(built, flow):
 def test_small_pages_and_a_scope_change_nothing_else(built, engine, monkeypatch):
     monkeypatch.setattr(shard_reader, "PAGE_BYTES", 300)
     monkeypatch.setattr(shard_reader, "BLOCK_SIZE", 1)
+    monkeypatch.setattr(groups, "_RUN", 1)
+    monkeypatch.setattr(groups, "_MAX_SLOTS", 5)
     with Session(SqlOptions(engine=engine), built[0].workspace) as session:
         for query in [
             "SELECT id, text, price FROM documents WHERE {} ORDER BY id",
