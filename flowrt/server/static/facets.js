@@ -28,16 +28,18 @@ export function hideFacets() {
   byId("facets").hidden = true;
 }
 
-/** `count(tags)` asks the server, and `apply(filter)` searches again. */
+/** `filter()` gives the latest filter, since a click may come before these counts are replaced. */
 export async function showFacets(matches, filter, count, apply) {
   const tags = tagsOf(matches);
   const facets = tags.length ? await count(tags) : {};
-  const conditions = conditionsOf(filter);
-  const without = (name, value) => conditions.filter((each) => JSON.stringify(each) !== JSON.stringify({ [name]: value }));
-  const isChosen = (name, value) => without(name, value).length < conditions.length;
+  const conditions = () => conditionsOf(filter());
+  const without = (name, value) => conditions().filter((each) => JSON.stringify(each) !== JSON.stringify({ [name]: value }));
+  const isChosen = (name, value) => without(name, value).length < conditions().length;
   const choice = (name, { value, count }) => {
-    const next = isChosen(name, value) ? without(name, value) : [...conditions, { [name]: value }];
-    const onclick = () => apply(next.length ? JSON.stringify(next.length > 1 ? { $and: next } : next[0]) : "");
+    const onclick = () => {
+      const next = isChosen(name, value) ? without(name, value) : [...conditions(), { [name]: value }];
+      apply(next.length ? JSON.stringify(next.length > 1 ? { $and: next } : next[0]) : "");
+    };
     const properties = { type: "button", ariaPressed: String(isChosen(name, value)), onclick };
     return element("button", properties, String(value) || "(empty)", element("small", {}, count.toLocaleString()));
   };

@@ -93,7 +93,7 @@ async function search(state, file, signal) {
   }
   // The matches do not wait for their facets, and stay if those fail.
   const count = async (facets) => (await ask({ top_k: 1, fields: [], facets, facet_size: 8 })).facets;
-  showFacets(found, state.filter, count, (filter) => go({ filter })).catch(() => signal.aborted || hideFacets());
+  showFacets(found, () => current().filter, count, (filter) => go({ filter })).catch(() => signal.aborted || hideFacets());
   byId("pages").hidden = !offset && found.length <= size;
   byId("page").textContent = `Page ${Math.ceil(offset / size) + 1}`;
   for (const [id, to, possible] of [["previous", offset - size, offset], ["next", offset + size, found.length > size]]) {
