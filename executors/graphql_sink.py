@@ -10,10 +10,11 @@ import graphql
 import xxhash
 
 from flowrt import Context, Document, Executor, FatalError, TransientError, codec
-from flowrt.remote import Remote, RemoteError, Reply, encode_json, public_url, secret, together
+from flowrt.remote import Remote, RemoteError, Reply, encode_json, secret, together
+from flowrt.runtime.writes import REDO
 from flowrt.store.shelf import Shelf
 from flowrt_executors.graphql_variables import Mutation
-from flowrt_executors.rows import row_of
+from flowrt_executors.rows import destination, row_of, with_cells
 
 _ACCEPT = "application/graphql-response+json, application/json;q=0.9"
 _LATER = ("THROTTLED", "RATE_LIMITED", "TOO_MANY_REQUESTS")
@@ -69,7 +70,7 @@ class GraphQLSink(Executor):
         sink = cls(**arguments)
         mapping = arguments["mapping"] or {}
         return {
-            "url": public_url(sink.url),
+            "url": destination(sink.url, sink.headers),
             "mutation": sink.mutation.canonical,
             "mapping": mapping,
         }
@@ -90,7 +91,9 @@ class GraphQLSink(Executor):
         # By row, a hash of the last mutation that succeeded. The ledger hears of a row only
         # once its whole request has passed every pod, and a mutation may not bear repeating.
         self.receipts = None if context.read_only else Shelf(context.folder / "receipts.db")
-        self._destination = codec.dumps([self.remote.name, self.mutation.canonical])
+        self._destination = codec.dumps(
+            [destination(self.url, self.headers), self.mutation.canonical]
+        )
         self._schema_lock, self._lacks_schema = asyncio.Lock(), self.mutation.needs_schema
 
     async def close(self) -> None:
@@ -131,13 +134,15 @@ class GraphQLSink(Executor):
     ) -> None:
         assert self.receipts
         try:
-            row = {"id": doc.id} | row_of(doc)
+            row = with_cells(row_of(doc, id=doc.id), doc)
             if mutation is self.delete_mutation:
                 row["collection"] = doc.collection
             body = {"query": mutation.query, "variables": mutation.variables(row)}
             sent = encode_json([mutation is self.mutation, body["variables"]])
             receipt = xxhash.xxh3_128_digest(self._destination + sent)
-            if last == receipt:
+            # Under `--redo`, only a receipt of that very run counts.
+            receipt += doc.parameters.get(REDO, b"")
+            if last and last.startswith(receipt):
                 return
             if last:
                 # A call that fails may still change the row.

@@ -11,6 +11,8 @@ import orjson
 from flowrt import UsageError
 from flowrt.errors import suggest
 from flowrt.remote import RemoteError
+from flowrt.sources.tables import fold
+from flowrt_executors.rows import Cell
 
 _MISSING: Any = object()
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
@@ -54,10 +56,14 @@ class Mutation:
     def variables(self, row: dict[str, Any]) -> dict[str, Any]:
         variables = {}
         for name, source in self._mapping.items():
-            value, declared = _pick(source, row), self._declared[name]
+            picked, declared = _pick(source, row), self._declared[name]
+            value = picked if picked is _MISSING else _coerce(picked, self._types[name], f"${name}")
+            is_required = isinstance(declared.type, graphql.NonNullTypeNode)
             if value is not _MISSING:
-                variables[name] = _coerce(value, self._types[name], f"${name}")
-            elif isinstance(declared.type, graphql.NonNullTypeNode) and not declared.default_value:
+                variables[name] = value
+            elif is_required and not declared.default_value:
+                if picked is not _MISSING:
+                    raise RemoteError(f"`{source}` is empty, but `${name}` needs a value")
                 raise RemoteError(
                     f"the row has no `{source}` for `${name}`. {suggest(str(source), row)}"
                 )
@@ -73,17 +79,40 @@ def _pick(source: Any, row: dict[str, Any]) -> Any:
     if not isinstance(source, str):
         return source
     if source != "$" and not source.startswith("$."):
-        return row.get(source, _MISSING)
+        return _field(row, source)
     found: Any = row
     for name in source.split(".")[1:]:
-        found = found.get(name, _MISSING) if isinstance(found, dict) else _MISSING
+        found = _field(found, name) if isinstance(found, dict) else _MISSING
     return found
+
+
+def _field(fields: dict[str, Any], name: str) -> Any:
+    if name in fields:
+        return fields[name]
+    return next((value for key, value in fields.items() if fold(key) == fold(name)), _MISSING)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    return value.value if isinstance(value, Cell) else value
 
 
 def _coerce(value: Any, kind: Any, place: str) -> Any:
     """Text, as a CSV file gives it, becomes the declared type. An unknown type takes any value."""
     required = graphql.is_non_null_type(kind)
     kind = kind.of_type if required else kind
+    if isinstance(value, Cell):
+        named = graphql.get_named_type(kind)
+        if not value.text.strip() and kind is not graphql.GraphQLString:
+            # Left out, a required value may still have a default.
+            return _MISSING if required else None
+        is_text = named in (graphql.GraphQLString, graphql.GraphQLID) or graphql.is_enum_type(named)
+        value = value.text if is_text else value.value
+    if not (graphql.is_list_type(kind) or graphql.is_input_object_type(kind)):
+        value = _plain(value)
     if kind is None or value is None:
         return value
     if kind in (graphql.GraphQLString, graphql.GraphQLID):
@@ -118,9 +147,11 @@ def _coerce_nested(value: Any, kind: Any, place: str) -> Any:
             ) from None
     if graphql.is_list_type(kind):
         if isinstance(value, list):
-            return [_coerce(each, kind.of_type, place) for each in value]
+            items = (_coerce(each, kind.of_type, place) for each in value)
+            return [each for each in items if each is not _MISSING]
         return _coerce(value, kind.of_type, place)
     if not isinstance(value, dict):
-        return value
+        return _plain(value)
     types = {name: field.type for name, field in kind.fields.items()}
-    return {name: _coerce(each, types.get(name), f"{place}.{name}") for name, each in value.items()}
+    fields = {n: _coerce(each, types.get(n), f"{place}.{n}") for n, each in value.items()}
+    return {name: each for name, each in fields.items() if each is not _MISSING}

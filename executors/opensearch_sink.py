@@ -12,10 +12,9 @@ from flowrt.remote import (
     Splitter,
     basic_auth,
     encode_json,
-    public_url,
     secret,
 )
-from flowrt_executors.rows import row_of
+from flowrt_executors.rows import destination, row_of
 
 # OpenSearch refuses a whole request for one id that is longer.
 MAX_ID_BYTES = 512
@@ -65,7 +64,7 @@ class OpenSearchSink(Executor):
             raise UsageError("give both `user` and `password_env`, or neither")
         if "url" not in arguments:
             return {}
-        return {"url": public_url(arguments["url"]).rstrip("/"), "index": arguments["index"]}
+        return {"url": destination(arguments["url"]), "index": arguments["index"]}
 
     async def open(self, context: Context) -> None:
         headers = {"Content-Type": "application/x-ndjson"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -32,7 +33,7 @@ from flowrt.runtime.streams import OrderedStream, in_requests
 from flowrt.runtime.trace import is_tracing, log_routes
 from flowrt.runtime.waves import Waves
 from flowrt.runtime.writer import Writer
-from flowrt.runtime.writes import Write
+from flowrt.runtime.writes import Write, afresh
 from flowrt.sources import fetching
 from flowrt.sources.history import History
 from flowrt.sources.inputs import Input, resolve_inputs
@@ -203,6 +204,9 @@ class Flow:
         """Apply a mix of writes and deletes. Pass a `report` to watch it fill."""
         report = report or Report()
         with self._run(report):
+            if redo:
+                run = uuid.uuid4().bytes
+                writes = (afresh(write, run) for write in writes)
             runs = Runs(self.writer, report, redo)
             steps = runs.new(self.window()).steps(writes, self._request_size(request_size))
             runs.drive(iter([steps]))

@@ -1,6 +1,6 @@
 """A pod's `cache`: what its executor did to one document is done again to any with equal fields."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,9 @@ class PodCache:
     def close(self) -> None:
         self._shelf.close()
 
-    def wrap(self, docs: list[Document], job: Job) -> tuple[list[Document], Job]:
+    def wrap(
+        self, docs: list[Document], job: Job, redone: Collection[Document]
+    ) -> tuple[list[Document], Job]:
         """Serve what is known. Returns one document for each unknown key, and the job for them."""
         alike: dict[bytes, list[Document]] = {}
         unkeyed = []
@@ -46,7 +48,8 @@ class PodCache:
                 alike.setdefault(key, []).append(doc)
             else:
                 unkeyed.append(doc)
-        for key, change in self._shelf.get(list(alike)).items():
+        asked = [key for key, group in alike.items() if not any(doc in redone for doc in group)]
+        for key, change in self._shelf.get(asked).items():
             for doc in alike.pop(key):
                 _apply(change, doc)
         keys = {group[0]: key for key, group in alike.items()}

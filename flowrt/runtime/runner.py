@@ -14,6 +14,7 @@ from flowrt.merge import keep_best
 from flowrt.routing.events import Part
 from flowrt.routing.lane import TASK_BYTES
 from flowrt.runtime.batching import Job, Limits, cut
+from flowrt.runtime.writes import REDO
 from flowrt.store.indexer import Indexer
 
 STOPS_THE_RUN = (FatalError, WorkspaceError)
@@ -157,7 +158,8 @@ class Runner:
             name = "process_batch" if call == "process" or as_documents else call
             job = partial(self.invoke, getattr(self.executor, name))
         if self._cache and call == "process":
-            items, job = self._cache.wrap(items, job)
+            redone = self._items([doc for doc in docs if REDO in doc.parameters])
+            items, job = self._cache.wrap(items, job, set(redone))
         alone = call in self._one_by_one
         await self._run_jobs(job, [[item] for item in items] if alone else self._cut(items))
         self._settle_chunks(docs)

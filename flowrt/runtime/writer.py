@@ -22,7 +22,7 @@ from flowrt.routing.request import Request
 from flowrt.runtime.gateway import Gateway
 from flowrt.runtime.planner import Operation
 from flowrt.runtime.trace import is_tracing, log_routes
-from flowrt.runtime.writes import Result, Write
+from flowrt.runtime.writes import CELLS, Result, Write
 from flowrt.store.ledger import Changes, Entry, Failure, Ledger
 
 log = logging.getLogger("flowrt")
@@ -336,12 +336,18 @@ def content_hasher(shape: str) -> Callable[[Document], bytes]:
 
 
 def _content(doc: Document) -> list[Any]:
-    if doc._columns is None and not (get := vars(doc).get)("chunks"):
+    if (
+        doc._columns is None
+        and not (get := vars(doc).get)("chunks")
+        and "parameters" not in vars(doc)
+    ):
         # Reading an unset field as an attribute costs more than hashing a small document.
         texts = get("text", ""), get("blob"), get("uri", ""), get("mime_type", "")
         return [*texts, get("tags", {}), get("embedding"), []]
     chunks = [[chunk.id, _content(chunk)] for chunk in doc.chunks] if doc.chunks else []
-    return [doc.text, doc.blob, doc.uri, doc.mime_type, doc.tags, doc.embedding, chunks]
+    content = [doc.text, doc.blob, doc.uri, doc.mime_type, doc.tags, doc.embedding, chunks]
+    cells = vars(doc).get("parameters", {}).get(CELLS)
+    return [*content, cells] if cells else content
 
 
 def document_of(failure: Failure) -> Document | None:
@@ -354,10 +360,11 @@ def document_of(failure: Failure) -> Document | None:
 
 
 def _restore(id: str, content: list[Any]) -> Document:
-    text, blob, uri, mime_type, tags, embedding, chunks = content
+    text, blob, uri, mime_type, tags, embedding, chunks, *cells = content
     return Document(
         id=id, text=text, blob=blob, uri=uri, mime_type=mime_type, tags=tags, embedding=embedding,
         chunks=[_restore(*chunk) for chunk in chunks],
+        parameters={CELLS: cells[0]} if cells else None,
     )  # fmt: skip
 
 

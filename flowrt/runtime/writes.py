@@ -1,10 +1,14 @@
 """A write, and how it ended."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from flowrt.document import Document, Outcome
+
+# Keys of a document's `parameters`. A mark of the run that is to do all its work anew; and, by
+# name, each tag that differs from its table's cell, as the tag's value and the cell's text.
+REDO, CELLS = "redo", "cells"
 
 Status = Literal["indexed", "unchanged", "dropped", "deleted", "absent", "failed", "known"]
 
@@ -25,6 +29,11 @@ class Write:
     # Called in the writer's thread when the write's turn comes, with the key's live version or 0.
     # It gives the document to write under that key, or a result that ends the write untried.
     decide: "Callable[[int], Document | Result] | None" = None
+
+
+def afresh(write: Write, run: bytes) -> Write:
+    """The same write, which no pod's cache and no sink's receipt from another run may answer."""
+    return replace(write, doc=write.doc.copy(parameters=write.doc.parameters | {REDO: run}))
 
 
 class Result(NamedTuple):

@@ -25,6 +25,11 @@ _CONTAINER = re.compile(
     r"figure|details|fieldset)[\s>]",
     re.IGNORECASE,
 )
+_SAYS_XHTML = re.compile(r"<\?xml|w3\.org/1999/xhtml|//DTD XHTML")
+# An HTML parser takes `<script/>` for an opening tag, and all that follows for its content.
+_SELF_CLOSED = re.compile(
+    r"""<(?!br\b)([a-z][\w:-]*+)((?:[^<>"'/]++|/(?!>)|"[^"<]*+"|'[^'<]*+')*+)/>""", re.IGNORECASE
+)
 _LINES = "br,li,tr,dt,dd,option,summary,caption"
 # Private stand-ins for the breaks that must outlast the collapse of white space.
 _PARAGRAPH, _LINE = "\ufdd0", "\ufdd1"
@@ -36,7 +41,10 @@ def parse(file: IO[bytes], type: str, encoding: str | None, alive: Alive) -> Par
     data = opening.read_whole(opening.decompressed(file))
     mime_type = DOCUMENT_TYPES.get(type)
     if mime_type == "text/html":
-        return _html(opening.decode(data, _declared_charset(data) or encoding))
+        markup = opening.decode(data, _declared_charset(data) or encoding)
+        if type == "xhtml" or _SAYS_XHTML.search(markup, 0, 4096):
+            markup = _SELF_CLOSED.sub(r"<\1\2></\1>", markup)
+        return _html(markup)
     text = opening.decode(data, encoding)
     if mime_type == "text/markdown":
         return _markdown(text)
@@ -206,7 +214,10 @@ def _xlsx(file: IO[bytes], alive: Alive) -> Iterator[str]:
 
     for name, rows in sheets(file, alive).items():
         yield name
-        yield from (_line(cells) for _, cells in rows if isinstance(cells, list))
+        for _, cells in rows:
+            if not isinstance(cells, list):
+                raise PermanentError(f"sheet `{name}`: {cells}")
+            yield _line(cells)
         yield ""
 
 

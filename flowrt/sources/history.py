@@ -6,10 +6,12 @@ from typing import Literal, NamedTuple
 from flowrt.document import Key
 from flowrt.sources.inputs import Input
 from flowrt.sources.places import without_secrets
-from flowrt.sources.selection import File
+from flowrt.sources.selection import MOVE_BYTES, File
 from flowrt.spec.schema import InputSpec
 from flowrt.store.ledger import Ledger
 
+# What ends a stored URL whose query was left out.
+LOST_QUERY = "?…"
 # The second term lets SQLite use the partial index.
 _OF_INPUT = "input = ? AND input != ''"
 _STAMPED = f"{_OF_INPUT} AND stamp = ?"
@@ -66,6 +68,20 @@ class History:
             sql = f"SELECT collection, id FROM {table} WHERE {_STAMPED}"
             yield from self._db.stream(sql, source.name, file.stamp)
 
+    def has_read(self, source: Input) -> bool:
+        sql = "SELECT 1 FROM {} WHERE " + _OF_INPUT + " LIMIT 1"
+        return any(self._db.value(sql.format(table), source.name) for table in _HELD)
+
+    def was_in_place(self, source: Input, file: File) -> bool:
+        """Whether a file of this size and time was read from this very path."""
+        low = file.stamp[:MOVE_BYTES]
+        sql = "SELECT 1 FROM documents WHERE {} AND stamp BETWEEN ? AND ? LIMIT 1"
+        if file.holds == "records":
+            where, scope = f"{_OF_INPUT} AND file = ?", source.name
+        else:
+            where, scope = "collection = ? AND id = ?", source.spec.collection
+        return bool(self._db.value(sql.format(where), scope, file.id, low, low + b"\xff" * 16))
+
     def count_live(self, source: Input) -> int:
         sql = f"SELECT count(*) FROM documents WHERE {_OF_INPUT} AND version > 0"
         return int(self._db.value(sql, source.name))
@@ -90,7 +106,9 @@ class History:
         with self._db.transaction() as db:
             for source in sources:
                 side_table = source.spec.tags_from and without_secrets(source.spec.tags_from)
-                located = {"source": source.place.address, "tags_from": side_table}
+                had_query = "?" in source.place.url and "?" not in source.place.address
+                address = source.place.address + LOST_QUERY * had_query
+                located = {"source": address, "tags_from": side_table}
                 settings = source.spec.model_copy(update=located).model_dump_json()
                 db.execute("REPLACE INTO inputs VALUES (?,?)", (source.name, settings))
 

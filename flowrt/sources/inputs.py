@@ -47,7 +47,13 @@ def resolve_inputs(
         if spec.pods and settings.get("collection", spec.collection) != spec.collection:
             raise UsageError(f"`{name}` has pods of its own, so only the flow sets its collection")
         new = make_input(name, _with_settings(spec, settings))
-        if inputs.setdefault(new.name, new).place.address != new.place.address:
+        first = inputs.setdefault(new.name, new)
+        if not name and "://" in spec.source and first.spec.source != spec.source:
+            raise UsageError(
+                f"two inputs have the address {new.name}, since a query or password is no part "
+                "of it. Give each a name, as in NAME=URL."
+            )
+        if (first.place.address, first.place.url) != (new.place.address, new.place.url):
             raise UsageError(f"two inputs are named `{new.name}`; give each a name of its own")
     wave = {name: number for number, names in enumerate(waves_of(declared)) for name in names}
     return sorted(inputs.values(), key=lambda each: wave.get(each.name, 0))

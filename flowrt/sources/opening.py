@@ -1,6 +1,5 @@
 """A file's bytes or text, wherever it lies, within the limits."""
 
-import codecs
 import gzip
 import io
 import os
@@ -13,7 +12,7 @@ import xxhash
 
 from flowrt.errors import PermanentError
 from flowrt.sources.formats import MAX_GROWTH, MAX_RECORD_CHARACTERS, MAX_TEXT_BYTES
-from flowrt.spec.decoding import encoding_of, is_utf8, is_wide
+from flowrt.spec.decoding import encoding_of, is_utf8, is_wide, text_of
 
 Alive = Callable[[], None]
 
@@ -95,12 +94,7 @@ def too_large(limit: int) -> PermanentError:
 
 
 def decode(data: bytes, legacy: str | None) -> str:
-    if data.startswith(codecs.BOM_UTF8):
-        legacy = "utf-8"
-    try:
-        text = data.decode(encoding := encoding_of(data, legacy))
-    except UnicodeDecodeError as error:
-        raise PermanentError(f"byte {error.start:,} is not valid {encoding}") from None
+    text = text_of(data, legacy)
     if "\0" in text and sum(text.count(chr(code)) for code in range(8)) > 1 + len(text) // 100:
         raise PermanentError("it holds binary data, not text")
     return unix_lines(text.removeprefix("\ufeff").replace("\0", ""))

@@ -1,6 +1,7 @@
 """The kinds of place that an input can be, and the files that each holds."""
 
 import os
+import posixpath
 import re
 import stat
 import time
@@ -60,6 +61,10 @@ class Place:
     def files(self, enter: Enter) -> Listing:
         return iter(())
 
+    def is_hollow(self, folder: str) -> bool:
+        """Whether a subfolder is missing or holds no file, as a disk that is not mounted."""
+        return False
+
     def location(self, path: bytes) -> Location:
         return Location(path, self.url, self.session)
 
@@ -70,6 +75,10 @@ class Place:
 def printable(path: str) -> str:
     """A name that is not UTF-8 keeps its bytes as escapes, so that ids stay distinct."""
     return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
+
+
+def _unescaped(name: str) -> str:
+    return re.sub(r"\\x([89a-f][0-9a-f])", lambda found: os.fsdecode(bytes.fromhex(found[1])), name)
 
 
 def is_hidden(name: str) -> bool:
@@ -113,6 +122,24 @@ def _local_file(relative: str, path: str) -> Found | Passed:
     return Found(relative, os.fsencode(path), found.st_size, found.st_mtime, state)
 
 
+class _Glob:
+    """A pattern below a folder. An empty one matches everything."""
+
+    def __init__(self, pattern: str) -> None:
+        self._parts = pattern.rstrip("/").split("/")
+        # As in a shell, a folder that a glob matches is an input with all that it holds.
+        either = pattern and "|".join(map(glob_regex, (pattern, pattern.rstrip("/") + "/**")))
+        self.match = re.compile(either).match
+
+    def may_match_below(self, folder: str) -> bool:
+        for part, name in zip(self._parts, folder.split("/")):
+            if not part or "**" in part:
+                return True
+            if not re.match(glob_regex(part), name):
+                return False
+        return True
+
+
 class Folder(Place):
     """A local folder, or those of its files that match a glob."""
 
@@ -121,10 +148,7 @@ class Folder(Place):
         self.address = os.path.join(re.sub(r"([*?[])", r"[\1]", root), pattern) if pattern else root
         self.name, self.root_name = printable(self.address), printable(root)
         self.is_folder, self.is_single, self.watched = not pattern, False, root
-        self._parts = pattern.rstrip("/").split("/")
-        # As in a shell, a folder that a glob matches is an input with all that it holds.
-        either = pattern and "|".join(map(glob_regex, (pattern, pattern.rstrip("/") + "/**")))
-        self._regex = re.compile(either)
+        self._glob = _Glob(pattern)
 
     def files(self, enter: Enter) -> Listing:
         pending: list[tuple[str, str]] = [("", self._root)]
@@ -151,17 +175,20 @@ class Folder(Place):
                 else:
                     is_folder = entry.is_dir()
                 if not is_folder:
-                    if self._regex.match(name):
+                    # A link whose target is missing may have led to a folder.
+                    is_lost = entry.is_symlink() and not os.path.exists(path)
+                    if self._glob.match(name) or (is_lost and self._glob.may_match_below(name)):
                         yield _local_file(name, path)
-                elif self._may_match_below(name) and enter(name, os.path.realpath(path)):
+                elif self._glob.may_match_below(name) and enter(name, os.path.realpath(path)):
                     below.append((name, path))
             pending += reversed(below)
 
-    def _may_match_below(self, folder: str) -> bool:
-        for part, name in zip(self._parts, folder.split("/")):
-            if not part or "**" in part:
-                return True
-            if not re.match(glob_regex(part), name):
+    def is_hollow(self, folder: str) -> bool:
+        path = os.path.join(self._root, _unescaped(folder))
+        for parent, folders, names in os.walk(path):
+            folders[:] = [name for name in folders if not is_hidden(name)]
+            names += (name for name in folders if os.path.islink(os.path.join(parent, name)))
+            if not all(map(is_hidden, names)):
                 return False
         return True
 
@@ -188,6 +215,11 @@ def without_secrets(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|\?[^/]*=.*?(?=::|$)", "", url)
 
 
+def redacted(message: str) -> str:
+    """A message in which no URL has its secrets."""
+    return re.sub(r"\S+", lambda word: without_secrets(word[0]), message)
+
+
 class RemotePlace(Place):
     """Anything that fsspec opens: a file, a folder or a glob."""
 
@@ -211,25 +243,50 @@ class RemotePlace(Place):
         self.is_single = not (self._is_glob or self.is_folder)
 
     def _cannot(self, verb: str, error: Exception) -> str:
-        return f"the input {self.address} cannot be {verb}: {without_secrets(str(error))}"
+        return f"the input {self.address} cannot be {verb}: {redacted(str(error))}"
 
     def files(self, enter: Enter) -> Listing:
         try:
             self._system.invalidate_cache()
-            if self._is_glob:
-                found = self._system.glob(self._path, detail=True)
-            elif self.is_folder:
-                # `find` takes a folder that it cannot list for an empty one, unless told.
-                walk = self._system.walk(self._path, detail=True, on_error="raise")
-                found = {each["name"]: each for _, _, names in walk for each in names.values()}
-            else:
-                found = {self._path: self._system.info(self._path)}
+            if self.is_single:
+                yield _remote_file("", self._path, self._system.info(self._path))
+                return
+            pattern = self._path.removeprefix(self._root).lstrip("/") if self._is_glob else ""
+            yield from self._below("", _Glob(pattern), enter)
         except Exception as error:
             raise RunError(self._cannot("listed", error)) from None
-        for path, info in sorted(found.items()):
-            relative = "" if self.is_single else path.removeprefix(self._root).lstrip("/")
-            if info["type"] == "file" and not any(map(is_hidden, relative.split("/"))):
-                yield _remote_file(printable(relative), path, info)
+
+    def _below(self, top: str, glob: _Glob, enter: Enter) -> Listing:
+        """A folder at a time: fsspec takes a subfolder that it cannot list for an empty one."""
+        pending = [top]
+        while pending:
+            relative = pending.pop()
+            path = posixpath.join(self._root or self._system.root_marker, relative)
+            try:
+                [(_, folders, files)] = self._system.walk(
+                    path.rstrip("/") or path, maxdepth=1, detail=True, on_error="raise"
+                )
+            except Exception as error:
+                if not relative:
+                    raise
+                reason = f"the folder cannot be read: {redacted(str(error))}"
+                yield Passed(printable(relative), error=reason)
+                continue
+            below = []
+            for name, info in sorted((folders | files).items()):
+                if not name or is_hidden(name):
+                    continue
+                inner = f"{relative}/{name}".lstrip("/")
+                if name in folders:
+                    if glob.may_match_below(inner) and enter(inner, info["name"]):
+                        below.append(inner)
+                elif info["type"] == "file" and glob.match(inner):
+                    yield _remote_file(printable(inner), info["name"], info)
+            pending += reversed(below)
+
+    def is_hollow(self, folder: str) -> bool:
+        listing = self._below(_unescaped(folder), _Glob(""), lambda *_: True)
+        return not any(isinstance(each, Found) for each in listing)
 
     def uri(self, path: bytes) -> str:
         whole = self._system.unstrip_protocol(os.fsdecode(path))

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import traceback
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +16,7 @@ from flowrt.loading import Recipe
 from flowrt.sources import documents, opening
 from flowrt.sources.formats import MAX_FILE_BYTES, MEDIA_TYPES
 from flowrt.sources.opening import Location
+from flowrt.sources.places import redacted
 
 if TYPE_CHECKING:
     from flowrt.sources.records import Record
@@ -27,12 +29,20 @@ def explain(error: Exception, type: str, is_remote: bool) -> tuple[str, bool]:
     if isinstance(error, PermanentError):
         return describe(error), True
     if isinstance(error, OSError) and (error.errno or isinstance(error, _UNREACHABLE)):
-        return f"it cannot be read: {error.strerror or error!r}", False
+        return f"it cannot be read: {redacted(error.strerror or repr(error))}", False
     if isinstance(error, ImportError | MemoryError):
         return describe(error), False
-    detail = str(error)[:300].encode(errors="backslashreplace").decode()
-    # Each remote file system has errors of its own, which may only mean a bad connection.
-    return f"it is damaged, or no {type.upper()} file: {detail or repr(error)}", not is_remote
+    detail = redacted(str(error) or repr(error))[:300].encode(errors="backslashreplace").decode()
+    if _is_from_store(error):
+        return f"it cannot be read: {detail}", False
+    # A parser may have wrapped a remote store's error, which only means a bad connection.
+    return f"it is damaged, or no {type.upper()} file: {detail}", not is_remote
+
+
+def _is_from_store(error: Exception) -> bool:
+    """Each remote file system has errors of its own, so they are told by where they arose."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__", "").startswith("fsspec.") for frame, _ in frames)
 
 
 _UNREACHABLE = (ConnectionError, TimeoutError, FileNotFoundError, PermissionError)
@@ -70,14 +80,20 @@ class DocumentReader(Executor):
         except (TransientError, FatalError):
             raise
         except Exception as error:
-            if self._custom and not isinstance(error, PermanentError):
+            if self._custom and not (isinstance(error, PermanentError) or _is_from_store(error)):
                 raise
             reason, is_permanent = explain(error, type, bool(location.url))
             if not is_permanent:
                 doc.fail(reason)
                 return
             # With the checksum, the failure is known for as long as the content stays.
-            checksum = location.checksum(self._alive) if size <= MAX_FILE_BYTES else str(size)
+            checksum = str(size)
+            if size <= MAX_FILE_BYTES:
+                try:
+                    checksum = location.checksum(self._alive)
+                except Exception as again:
+                    doc.fail(explain(again, type, bool(location.url))[0])
+                    return
             doc.parameters["refused"] = [reason, checksum]
             doc.blob = None
 
@@ -185,4 +201,4 @@ def _pack(record: "Record") -> bytes:
         return codec.dumps(tuple(record))
     except (TypeError, ValueError) as error:
         reason = UNDECODABLE if isinstance(error, UnicodeError) else str(error)
-        return codec.dumps([record.line, reason, "", True, "", {}])
+        return codec.dumps([record.line, reason, "", True, "", {}, {}])

@@ -4,6 +4,7 @@ import itertools
 import logging
 import posixpath
 import sys
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -15,7 +16,7 @@ from flowrt.errors import UsageError
 from flowrt.runtime.gateway import Gateway
 from flowrt.runtime.planner import is_encoder
 from flowrt.runtime.waves import OTHERS
-from flowrt.runtime.writes import Write
+from flowrt.runtime.writes import CELLS, Write, afresh
 from flowrt.sources.fetching import RecordStream, parse_documents
 from flowrt.sources.history import History
 from flowrt.sources.inputs import Input, make_input
@@ -43,7 +44,7 @@ class RunningFlow(Protocol):
 
 
 class Reading:
-    """Iterate it once. With a `history`, it leaves out the files that have not changed.
+    """Iterate it once. With a `history` and `skips`, it leaves out files that have not changed.
 
     It first lists every input, and then parses the files in workers.
     """
@@ -55,9 +56,16 @@ class Reading:
         limit: int | None = None,
         history: History | None = None,
         wanted: Callable[[File], bool] = lambda file: True,
+        skips: bool = True,
+        redo: bool = False,
     ) -> None:
         self.inputs, self.scratch = inputs, Scratch()
-        self._flow, self._limit, self._history, self._wanted = flow, limit, history, wanted
+        self._flow, self._limit, self._wanted = flow, limit, wanted
+        self._past, self._history = history, history if skips and not redo else None
+        self._redo = uuid.uuid4().bytes if redo else None
+        self.selections: dict[str, Selection] = {}
+        # The inputs that an earlier run has read.
+        self._read_before: set[Input] = set()
         # By type, the files that flowrt does not read; by input, the documents it need not read.
         self.skipped: Counter[str] = Counter()
         self.settled: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -113,7 +121,7 @@ class Reading:
                 self._unread.discard(turn)
                 return
             self._left -= write is not None
-            yield write
+            yield afresh(write, self._redo) if write and self._redo else write
 
     # Listing
 
@@ -133,7 +141,9 @@ class Reading:
                 self._queue(number, "stream", None)
                 continue
             selection = Selection(source, self._flow.spec, self._flow.shape, self._flow.workspace)
-            file = None
+            self.selections[source.name], file = selection, None
+            if self._past and self._past.has_read(source):
+                self._read_before.add(source)
             for file in selection.files(self._side_table(source)):
                 if self._limit is not None and found >= self._limit:
                     break
@@ -167,7 +177,7 @@ class Reading:
             self.settled[source.name][outcome] += 1
         else:
             self._queue(number, file.holds, file)
-            self.scratch.mark("arrived", file.stamp[:MOVE_BYTES])
+            self._note_arrival(source, file)
             self._documents += 1
 
     def _plan_records(self, number: int, file: File) -> None:
@@ -180,7 +190,12 @@ class Reading:
                 self.scratch.claim_all(history.keys_from(source, file), file.id)
         else:
             self._queue(number, file.holds, file)
+            self._note_arrival(source, file)
             self._record_bytes += file.size
+
+    def _note_arrival(self, source: Input, file: File) -> None:
+        if self._past and not self._past.was_in_place(source, file):
+            self.scratch.mark(f"arrived {source.name}", file.stamp[:MOVE_BYTES])
 
     def _note_known(self, source: Input, file: File, history: History) -> None:
         """A record file that is known to be damaged still deletes nothing."""
@@ -197,7 +212,7 @@ class Reading:
             if not isinstance(file, File) or file.holds != "records":
                 raise UsageError(f"{table.name} is no table or JSON file, so it cannot give tags")
             stream = RecordStream(self._flow.gateway, table, needs_text=False)
-            for line, error, path, _, _, tags in filter(None, stream.of_file(file)):
+            for line, error, path, _, _, tags, _ in filter(None, stream.of_file(file)):
                 if error:
                     raise UsageError(f"{table.name}:{line}: {error}")
                 path = posixpath.normpath(path.replace("\\", "/"))
@@ -219,8 +234,8 @@ class Reading:
                 if kind == "records":
                     yield from self._record_file(number, File(*detail))
                 elif isinstance(index := source.place, SearchIndex):
-                    claim = self.scratch.claim
-                    yield from index.writes(source.name, source.spec, self._needs_text, claim)
+                    needs_text, claim = self._wishes(source)[0], self.scratch.claim
+                    yield from index.writes(source.name, source.spec, needs_text, claim)
                 elif kind == "stream":
                     yield from self._pipe(source)
                 else:
@@ -254,19 +269,26 @@ class Reading:
                 doc.id, doc.collection = file.id, source.spec.collection
                 yield Write(doc, "index", source.name, file.id, None, file.stamp)
 
-    def _record_stream(self, source: Input) -> RecordStream:
+    def _wishes(self, source: Input) -> tuple[bool, bool]:
+        """Whether an input's pods need text, and whether they need the columns as written."""
         pods = [pod for pod in self._flow.spec.pods if pod.takes(source.spec.collection)]
         classes = {pod.executor.cls for pod in pods if pod.executor}
         needs_text = any(map(is_encoder, pods)) or any(
             getattr(cls, "holds", "") == "chunks" for cls in classes
         )
         keeps_columns = any(getattr(cls, "sends_rows", False) for cls in classes)
-        return RecordStream(self._flow.gateway, source, needs_text, keeps_columns)
+        return needs_text, keeps_columns
+
+    def _record_stream(self, source: Input) -> RecordStream:
+        return RecordStream(self._flow.gateway, source, *self._wishes(source))
 
     def _record_file(self, number: int, file: File) -> Flowing:
         source = self.inputs[number]
         self._streams.add(stream := self._record_stream(source))
-        yield from self._records(source, stream.of_file(file), file.id, file.stamp, file.side_tags)
+        records = stream.of_file(file)
+        if source in self._read_before and self._limit is None:
+            records = self._last_of_each_id(source, file, records)
+        yield from self._records(source, records, file.id, file.stamp, file.side_tags)
         self._streams.remove(stream)
         self._records_read += stream.parsed
         self._bytes_read += file.size
@@ -276,6 +298,20 @@ class Reading:
             self.doubtful.add(file.id)
             yield self._unreadable(source, file.id, problem, file.stamp, file.id)
         self.scratch.push("read", [number, file, stream.parsed + bool(problem)])
+
+    def _last_of_each_id(
+        self, source: Input, file: File, records: Iterator[list[Any] | None]
+    ) -> Iterator[list[Any] | None]:
+        """A row that a later one replaces would count as a change each time, and so would that."""
+        ahead = enumerate(filter(None, self._record_stream(source).of_file(file)))
+        ids = ((n, id) for n, (_, error, id, has_id, *_) in ahead if has_id and not error)
+        kind, positions = f"superseded {source.name} {file.id}", itertools.count()
+        has_any = self.scratch.mark_superseded(kind, ids)
+        for record in records:
+            if has_any and record and self.scratch.is_marked(kind, next(positions)):
+                self.settled[source.name]["unchanged"] += 1
+            else:
+                yield record
 
     def _pipe(self, source: Input) -> Flowing:
         assert isinstance(source.place, Stream)
@@ -299,7 +335,7 @@ class Reading:
             if record is None:
                 yield None
                 continue
-            line, error, id, has_id, text, tags = record
+            line, error, id, has_id, text, tags, cells = record
             origin = f"{file}:{line}"
             if not has_id:
                 id = self._unused_id(source, file, id)
@@ -318,6 +354,8 @@ class Reading:
             doc = Document(
                 id=id, collection=collection, text=text, mime_type="text/plain", tags=tags
             )
+            if cells:
+                doc.parameters = {CELLS: cells}
             yield Write(doc, "index", source.name, origin, None, stamp, file)
 
     def _unused_id(self, source: Input, file: str, made: str) -> str:

@@ -35,6 +35,8 @@ class Record(NamedTuple):
     has_id: bool = True
     text: str = ""
     tags: Mapping[str, Any] = {}
+    # For a sink, the tags that differ from their cells: by name, the value and what was written.
+    cells: Mapping[str, list[Any]] = {}
 
 
 class Layout:
@@ -108,12 +110,24 @@ class Layout:
                 tags[name] = convert(value)
             else:
                 del tags[name]
+        written = {}
         if self._keeps_columns:
+            written = self._altered_cells(fields, tags)
             for name in sorted(not_tags & fields.keys() - {"id"}):
                 if not text or (name, fields[name]) != ("text", text):
                     tags[name] = fields[name]
         given = _id(fields[id_field]) if id_field else ""
-        return Record(line, "", given or _made_id(fields), bool(given), text, tags)
+        return Record(line, "", given or _made_id(fields), bool(given), text, tags, written)
+
+    def _altered_cells(self, fields: dict[str, Any], tags: dict[str, Any]) -> dict[str, list[Any]]:
+        """A cell of a declared type is meant to change, unless it is empty."""
+        not_tags = self._roles(tuple(fields))[2]
+        return {
+            name: [tags.get(name), cell]
+            for name, cell in fields.items()
+            if isinstance(cell, str) and name not in not_tags and tags.get(name) != cell
+            if name not in tags or fold(name) not in self.types
+        }
 
 
 def _made_id(fields: dict[str, Any]) -> str:
@@ -170,7 +184,8 @@ def read_records(
     lines = opening.bounded_lines(stream, alive)
     if type in ("jsonl", "ndjson"):
         return from_objects(objects.json_lines(lines), layout)
-    delimiter, rows = tables.csv_rows(lines, spec.delimiter, "\t" if type == "tsv" else ",")
+    usual = "\t" if type == "tsv" else ","
+    delimiter, rows = tables.csv_rows(lines, spec.delimiter, usual, len(spec.columns or ()))
     # Where cells are split by semicolons, a comma may well be the decimal mark.
     return _table(rows, layout, None if delimiter == ";" else ".")
 
@@ -190,10 +205,18 @@ def _unwrapped(values: Numbered, layout: Layout) -> Numbered:
     first = list(itertools.islice(values, 1))
     if first and isinstance(whole := first[0][1], dict):
         lists = [v for v in whole.values() if v and isinstance(v, list) and isinstance(v[0], dict)]
-        if len(lists) == 1 and layout.wanted.isdisjoint(map(fold, whole)):
+        if len(lists) == 1 and _is_wrapper(whole, lists[0][0], layout):
             second = next(values, None)
             first = [*first, second] if second else list(enumerate(lists[0], 1))
     return itertools.chain(first, values)
+
+
+def _is_wrapper(whole: dict[str, Any], item: dict[str, Any], layout: Layout) -> bool:
+    """An export may have a title or an id of its own, but its items are more like records."""
+    outer, inner = (layout.wanted.intersection(map(fold, each)) for each in (whole, item))
+    if inner and outer == {"title"}:
+        return True
+    return not outer or ("text" not in outer and len(inner) > len(outer))
 
 
 def from_objects(values: Numbered, layout: Layout, check: bool = True) -> Iterator[Record]:
@@ -308,12 +331,19 @@ def _column_types(
 
 def _fields_by(names: list[str], has_header: bool) -> Callable[[list[Any]], Any]:
     width = len(names)
+    # Rows need not repeat the delimiters that trail a header.
+    least = max((n for n, name in enumerate(names, 1) if name != str(n)), default=width)
 
     def fields(row: list[Any]) -> dict[str, Any] | BadRecord | None:
         if len(row) > width and tables.filled(row[width:]):
             return BadRecord(
                 f"it has {len(row)} cells for {width} columns. Put a cell that holds the "
                 "delimiter in quotation marks."
+            )
+        if len(row) < least and isinstance(row, tables.Unended):
+            return BadRecord(
+                f"the file seems cut off: its last row has {len(row)} of {least} cells and no "
+                "line end. If the row is whole, end it with a line break."
             )
         if has_header and width > 1 and row == names:
             # Files that were joined end to end repeat their header.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from flowrt.document import Document, Key, Outcome
 from flowrt.errors import UsageError
 from flowrt.runtime.writes import Write
-from flowrt.sources.history import History
+from flowrt.sources.history import LOST_QUERY, History
 from flowrt.sources.inputs import Input, make_input
 from flowrt.sources.places import Stream
 from flowrt.sources.preview import changes
@@ -38,6 +38,8 @@ def _input(flow: RunningFlow, ledger: Ledger, name: str) -> Input:
         declared = flow.spec.inputs.get(name)
         if declared and "://" in declared.source and "://" in spec.source:
             spec = spec.model_copy(update={"source": declared.source})
+        if spec.source.endswith(LOST_QUERY):
+            raise UsageError("its URL's query is not stored; index that URL again")
         source = make_input("", spec)
         if not isinstance(source.place, Stream):
             return source if source.name == name else make_input(name, spec)
@@ -51,7 +53,14 @@ def _read_again(
     files = {each.file or each.id for each in left.values()}
     # A failure with no stamp is that of a folder.
     folders = tuple(f"{each.id}/" for each in left.values() if not each.stamp)
-    reading = Reading(flow, [source], wanted=lambda f: f.id in files or f.id.startswith(folders))
+    reading = Reading(
+        flow,
+        [source],
+        None,
+        History(ledger),
+        lambda f: f.id in files or f.id.startswith(folders),
+        skips=False,
+    )
     for change, write in changes(reading.bursts(), ledger, flow.shape, redo=False):
         if left.pop(write.doc.key, None) or change in ("add", "update", "fail"):
             yield write

@@ -14,6 +14,7 @@ CREATE TABLE claims (
 ) WITHOUT ROWID;
 CREATE TABLE side_tags (path TEXT PRIMARY KEY, tags BLOB) WITHOUT ROWID;
 CREATE TABLE marks (kind TEXT, value, PRIMARY KEY (kind, value)) WITHOUT ROWID;
+CREATE TABLE positions (position INTEGER PRIMARY KEY, id TEXT);
 CREATE TABLE queues (name TEXT, item BLOB);
 BEGIN;
 """
@@ -41,9 +42,19 @@ class Scratch:
     def mark(self, kind: str, value: str | bytes) -> None:
         self._db.execute("INSERT OR IGNORE INTO marks VALUES (?,?)", (kind, value))
 
-    def is_marked(self, kind: str, value: str | bytes) -> bool:
+    def is_marked(self, kind: str, value: str | bytes | int) -> bool:
         sql = "SELECT 1 FROM marks WHERE kind = ? AND value = ?"
         return self._db.execute(sql, (kind, value)).fetchone() is not None
+
+    def mark_superseded(self, kind: str, ids: Iterable[tuple[int, str]]) -> bool:
+        """Mark each position whose id comes again later, and say whether there is one."""
+        self._db.executemany("INSERT INTO positions VALUES (?,?)", ids)
+        sql = """
+            INSERT OR IGNORE INTO marks SELECT ?, position FROM positions
+                WHERE position NOT IN (SELECT max(position) FROM positions GROUP BY id)"""
+        count = self._db.execute(sql, (kind,)).rowcount
+        self._db.execute("DELETE FROM positions")
+        return count > 0
 
     def set_side_tags(self, path: str, tags: dict[str, Any]) -> None:
         merged = (self.side_tags(path) or {}) | tags

@@ -75,6 +75,12 @@ class Selection:
             elif found.path != side_table and (not self._include or self._include.match(name)):
                 yield self._file(found, name, side_tags(name) if side_table else None)
 
+    def admits(self, relative: str) -> bool:
+        """Whether the patterns let a file at this path be read."""
+        return not self._exclude.match(relative) and (
+            not self._include or self._include.match(relative)
+        )
+
     def _enter(self, relative: str, path: str) -> bool:
         return path != self._workspace and not self._exclude.match(relative)
 

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from flowrt.document import Document
 from flowrt.errors import RunError
@@ -10,8 +11,11 @@ from flowrt.runtime.index_run import Report
 from flowrt.runtime.writes import Write
 from flowrt.sources.history import Held, History
 from flowrt.sources.inputs import Input
+from flowrt.sources.places import is_hidden
 from flowrt.sources.reading import Reading, RunningFlow
 from flowrt.sources.selection import MOVE_BYTES
+
+_MAX_NAMED_FOLDERS = 10
 
 
 class Sync:
@@ -26,7 +30,7 @@ class Sync:
         redo: bool,
         allow_mass_delete: bool,
     ) -> None:
-        self.reading = Reading(flow, inputs, limit, None if redo else history)
+        self.reading = Reading(flow, inputs, limit, history, redo=redo)
         self.refusals: list[str] = []
         self._history, self._allow_mass_delete = history, allow_mass_delete
         self._held_before: Counter[str] = Counter()
@@ -57,6 +61,7 @@ class Sync:
 
     def _find_leavers(self, history: History, number: int, source: Input) -> None:
         scratch, lost = self.reading.scratch, 0
+        hollow = _HollowFolders(source)
         for held in self._candidates(history, source):
             key = held.collection, held.id
             if scratch.is_claimed(key):
@@ -65,8 +70,13 @@ class Sync:
                 if not self._is_doubtful(held.id.rpartition("/")[0]):
                     scratch.push(f"leaving {number}", [*key, "forget"])
             elif self._is_mirrored(source, held) and not self._is_doubtful(held.file or held.id):
-                scratch.push(f"leaving {number}", [*key, "delete"])
-                has_moved = not held.file and scratch.is_marked("arrived", held.stamp[:MOVE_BYTES])
+                has_moved = scratch.is_marked(f"arrived {source.name}", held.stamp[:MOVE_BYTES])
+                path = self._admitted_path(source, held)
+                folder = "" if self._allow_mass_delete else hollow.note(path, has_moved)
+                if folder and not has_moved:
+                    scratch.push(f"stranded {number}", [folder, *key])
+                else:
+                    scratch.push(f"leaving {number}", [*key, "delete"])
                 lost += held.is_live and not has_moved
         before = max(self._held_before[source.name], lost)
         is_replaced = lost == 1 and source.name in self.reading.not_empty
@@ -76,12 +86,40 @@ class Sync:
                 f"{lost:,} of the {before:,} documents of {source.name} are gone from it, so none "
                 "was deleted. If that is meant, run again with --allow-mass-delete."
             )
+        else:
+            self._keep_stranded(number, source, hollow)
+
+    def _keep_stranded(self, number: int, source: Input, hollow: "_HollowFolders") -> None:
+        kept: Counter[str] = Counter()
+        for folder, *key in self.reading.scratch.queued(f"stranded {number}"):
+            if hollow.has_moved(folder):
+                self.reading.scratch.push(f"leaving {number}", [*key, "delete"])
+            else:
+                kept[folder] += 1
+        if kept:
+            names = ", ".join(sorted(kept)[:_MAX_NAMED_FOLDERS])
+            more = " and more" * (len(kept) > _MAX_NAMED_FOLDERS)
+            self.refusals.append(
+                f"{source.name} has subfolders that are missing or empty: {names}{more}. Their "
+                f"documents ({kept.total():,}) were kept. To delete them, run again with "
+                "--allow-mass-delete."
+            )
+
+    def _admitted_path(self, source: Input, held: Held) -> str:
+        """Its file's path below the input. Empty if the input would not read such a file."""
+        top, file = source.prefix.removesuffix("/") + "/", held.file or held.id
+        if source.place.is_single or not file.startswith(top):
+            return ""
+        path = file.removeprefix(top)
+        is_admitted = self.reading.selections[source.name].admits(path)
+        return path if is_admitted and not any(map(is_hidden, path.split("/"))) else ""
 
     def _candidates(self, history: History, source: Input) -> Iterator[Held]:
         yield from history.held_by(source, documents=_mirrors(source))
         if source.prefix.startswith("/") and source.place.is_folder:
             others = history.held_by_others_below(source)
-            yield from (held for held in others if _is_missing(held.id))
+            own = (held for held in others if self._admitted_path(source, held))
+            yield from (held for held in own if _is_missing(held.id))
 
     def _is_mirrored(self, source: Input, held: Held) -> bool:
         if held.file:
@@ -116,6 +154,26 @@ class Sync:
     def raise_if_refused(self) -> None:
         if self.refusals:
             raise RunError("\n".join(self.refusals))
+
+
+class _HollowFolders:
+    """Subfolders that are missing or empty. Each may be a disk that is away, or was renamed."""
+
+    def __init__(self, source: Input) -> None:
+        self._is_hollow = lru_cache(4096)(source.place.is_hollow)
+        # By folder, how many more of its documents turned up elsewhere than did not.
+        self._balance: Counter[str] = Counter()
+
+    def note(self, path: str, has_moved: bool) -> str:
+        """The topmost such folder above a file that is gone, if there is one."""
+        folder = ""
+        while (path := path.rpartition("/")[0]) and self._is_hollow(path):
+            folder = path
+        self._balance[folder] += 1 if has_moved else -1
+        return folder
+
+    def has_moved(self, folder: str) -> bool:
+        return self._balance[folder] >= 0
 
 
 def _mirrors(source: Input) -> bool:

@@ -5,8 +5,8 @@ import datetime
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cache, lru_cache
 from typing import IO, Any
 
 from flowrt.errors import PermanentError
@@ -19,7 +19,12 @@ Row = tuple[int, list[Any] | BadRecord]
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 2000, 1 << 20
 _MAX_TITLE_ROWS = 20
+_NOT_CALCULATED = "has no value. Open the file in a spreadsheet program, recalculate and save."
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+
+
+class Unended(list[Any]):
+    """The cells of a last row that has no line end, as in a file that was cut off."""
 
 
 @lru_cache(1024, typed=True)
@@ -29,9 +34,12 @@ def fold(name: object) -> str:
 
 
 def csv_rows(
-    lines: Iterable[str | None], delimiter: str | None, usual: str
+    lines: Iterable[str | None], delimiter: str | None, usual: str, width: int = 0
 ) -> tuple[str, Iterator[Row]]:
-    """The delimiter, which is `usual` unless another fits better, and the rows."""
+    """The delimiter, which is `usual` unless another fits better, and the rows.
+
+    `width` is the number of columns, if the user has named them.
+    """
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     sample: list[str] = []
     rest, size = _whole(lines), 0
@@ -49,7 +57,7 @@ def csv_rows(
     if "\t" in choices:
         # Most programs that write tabs take a quotation mark for a plain character.
         dialects.append(("\t", csv.QUOTE_NONE))
-    best = max(dialects, key=lambda dialect: _regularity(sample, *dialect))
+    best = max(dialects, key=lambda dialect: _fit(sample, width, *dialect))
     return best[0], _parsed(itertools.chain(sample, rest), *best)
 
 
@@ -61,24 +69,25 @@ def _whole(lines: Iterable[str | None]) -> Iterator[str]:
         yield line
 
 
-def _regularity(sample: list[str], delimiter: str, quoting: int) -> float:
-    """The share of lines that lie in rows of the commonest width."""
+def _fit(sample: list[str], width: int, delimiter: str, quoting: int) -> tuple[bool, float]:
+    """Whether the commonest width of a row is `width`, and the share of lines in such rows."""
     rows = list(_parsed(sample, delimiter, quoting))
     ends = [line for line, _ in rows[1:]] + [len(sample) + 1]
     widths: Counter[int] = Counter()
     for (line, cells), end in zip(rows, ends):
         if isinstance(cells, list) and len(cells) > 1:
             widths[len(cells)] += end - line
-    share = max(widths.values(), default=0) / max(1, len(sample))
+    commonest, lines = (widths.most_common(1) or [(0, 0)])[0]
+    share = lines / max(1, len(sample))
     # A one-column table may have a semicolon or a tab here and there.
-    return share if share > 0.3 else 0.0
+    return (commonest == width, share) if share > 0.3 else (False, 0.0)
 
 
 def _parsed(lines: Iterable[str], delimiter: str, quoting: Any) -> Iterator[Row]:
-    held = 0
+    held, line = 0, ""
 
     def metered() -> Iterator[str]:
-        nonlocal held
+        nonlocal held, line
         for line in lines:
             if (held := held + len(line)) > 2 * MAX_RECORD_CHARACTERS:
                 raise PermanentError(f"the row on line {start} is too long: {TOO_LONG}")
@@ -103,7 +112,7 @@ def _parsed(lines: Iterable[str], delimiter: str, quoting: Any) -> Iterator[Row]
             )
         else:
             if any(cell and not cell.isspace() for cell in cells):
-                yield start, cells
+                yield start, cells if line[-1] in "\r\n" else Unended(cells)
 
 
 def sheets(file: IO[bytes], alive: opening.Alive) -> dict[str, Iterator[Row]]:
@@ -117,14 +126,32 @@ def sheets(file: IO[bytes], alive: opening.Alive) -> dict[str, Iterator[Row]]:
     opening.check_office_file(file)
     book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
     visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-    return {sheet.title: _sheet_rows(sheet, alive) for sheet in visible}
+    # openpyxl gives either values or formulas. The second reading starts only at a blank cell.
+    formulas = cache(lambda: openpyxl.load_workbook(file, read_only=True, keep_links=False))
+    return {sheet.title: _sheet_rows(sheet, formulas, alive) for sheet in visible}
 
 
-def _sheet_rows(sheet: Any, alive: opening.Alive) -> Iterator[Row]:
+def _numbered_rows(sheet: Any, alive: opening.Alive) -> Iterator[tuple[int, Any]]:
     # Some programs declare a smaller range than they fill.
     sheet.reset_dimensions()
-    for number, row in enumerate(sheet.iter_rows(), 1):
+    for numbered in enumerate(sheet.iter_rows(), 1):
         alive()
+        yield numbered
+
+
+def _sheet_rows(sheet: Any, formulas: Callable[[], Any], alive: opening.Alive) -> Iterator[Row]:
+    from openpyxl.cell.read_only import EMPTY_CELL
+
+    written = None
+    for number, row in _numbered_rows(sheet, alive):
+        # A formula whose result is an empty text has the type `str`.
+        blank = [c for c in row if c.value is None and c is not EMPTY_CELL and c.data_type == "n"]
+        if blank:
+            written = written or _numbered_rows(formulas()[sheet.title], alive)
+            twin = next(cells for each, cells in written if each == number)
+            if cell := next((c for c in blank if twin[c.column - 1].data_type == "f"), None):
+                yield number, BadRecord(f"the formula in {cell.coordinate} {_NOT_CALCULATED}")
+                continue
         if filled(cells := [_shown(cell) for cell in row]):
             yield number, cells
 
@@ -145,14 +172,18 @@ def filled(cells: Sequence[Any]) -> int:
 
 
 def header_index(rows: Sequence[list[Any]], wanted: Collection[str]) -> int:
-    """The first row that is no title. A title has fewer cells than the header, or only one."""
+    """The row with the most wanted names, and then the most words. A title is no wider."""
     counts = [filled(cells) for cells in rows[: 5 * _MAX_TITLE_ROWS]]
+    scores = {}
     for index, cells in enumerate(rows[:_MAX_TITLE_ROWS]):
-        below_titles = max(counts[:index], default=0) < max(2, counts[index])
+        names = len({fold(cell) for cell in cells}.intersection(wanted))
+        below_titles = max(counts[:index], default=0) < max(2, counts[index] + (names > 1))
         # A title may be one of the wanted words itself.
         may_be_title = counts[index] == 1 and counts.count(1) * 2 < len(counts)
-        if below_titles and not may_be_title and any(fold(cell) in wanted for cell in cells):
-            return index
+        if names and below_titles and not may_be_title:
+            scores[index] = names, sum(str(cell).lstrip()[:1].isalpha() for cell in cells)
+    if scores:
+        return max(scores, key=scores.__getitem__)
     widest = max(counts, default=0)
     wide = (index for index, count in enumerate(counts[:_MAX_TITLE_ROWS]) if count * 2 > widest)
     return next(wide, 0)

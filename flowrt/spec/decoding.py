@@ -3,6 +3,7 @@
 Statistical detectors are no help here: on short texts they turn "naïve" into "naīve".
 """
 
+import codecs
 import re
 from json import detect_encoding
 
@@ -16,9 +17,26 @@ _NOT_WESTERN = re.compile(
 )
 
 
+def _as_western(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("flowrt.western", _as_western)
+
+
+def text_of(data: bytes, legacy: str | None = None) -> str:
+    """A stray byte in UTF-8 was most likely pasted from Windows-1252, and is read as that."""
+    encoding = encoding_of(data, legacy)
+    try:
+        return data.decode(encoding, "flowrt.western" if encoding.startswith("utf-8") else "strict")
+    except UnicodeDecodeError as error:
+        raise PermanentError(f"byte {error.start:,} is not valid {encoding}") from None
+
+
 def encoding_of(data: bytes, legacy: str | None = None) -> str:
     """Unicode is told by its form. Other text is in `legacy`, or else in Windows-1252."""
-    if is_wide(data) or is_utf8(data):
+    if is_wide(data) or data.startswith(codecs.BOM_UTF8) or _is_mostly_utf8(data):
         return detect_encoding(data)
     if not legacy and _NOT_WESTERN.search(data):
         raise PermanentError(f"it is not text in Unicode or Windows-1252. {NAME_THE_ENCODING}")
@@ -28,6 +46,14 @@ def encoding_of(data: bytes, legacy: str | None = None) -> str:
 def is_wide(data: bytes) -> bool:
     """Whether it is UTF-16 or UTF-32."""
     return not detect_encoding(data).startswith("utf-8")
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    if data.isascii():
+        return True
+    text = data.decode(errors="ignore")
+    multibyte = len(text) - len(text.encode("ascii", "ignore"))
+    return multibyte > len(data) - len(text.encode())
 
 
 def is_utf8(data: bytes) -> bool:

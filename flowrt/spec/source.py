@@ -13,7 +13,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from flowrt.errors import FlowError, PermanentError, Problem, suggest
-from flowrt.spec.decoding import encoding_of
+from flowrt.spec.decoding import text_of
 from flowrt.spec.variables import Variables, retype
 
 MAX_BYTES = 1 << 20
@@ -121,9 +121,7 @@ class Source:
                 raw = file.read(MAX_BYTES + 1)
             if len(raw) > MAX_BYTES:
                 raise self._refuse(1, f"a flow file may hold at most {MAX_BYTES >> 20} MiB")
-            self._loader = yaml.SafeLoader(
-                text := _PASTED_SPACE.sub(_spaces, raw.decode(encoding_of(raw)))
-            )
+            self._loader = yaml.SafeLoader(text := _PASTED_SPACE.sub(_spaces, text_of(raw)))
             root = self._loader.get_single_node()
             return None if root is None else self._convert(root, ())
         except OSError as error:

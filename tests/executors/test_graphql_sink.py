@@ -63,7 +63,7 @@ def test_a_delete_needs_its_mutation_and_lets_the_row_be_sent_again(project, sho
     project.write("remove.graphql", "mutation($id: ID!) { removeUser(id: $id) }")
     with load(project, shop.url, "users", {"delete_mutation": "remove.graphql"}) as flow:
         assert flow.delete(["0"]).deleted == 1 and len(shop.rows("users")) == 1
-        assert flow.index(users(2), redo=True).failed == 0
+        assert flow.index(users(2)).failed == 0
         [failure] = flow.index([Document(id="x", tags={"nmae": "x"})]).failures
     assert shop.calls == {"0": 2, "1": 1} and "Did you mean `nmae`?" in failure.error
 
@@ -149,3 +149,48 @@ def test_mistakes_are_refused_on_loading(project, arguments, said):
     project.write("broken.graphql", "mutation {\n a(")
     with pytest.raises(FlowError, match=said):
         load(project, "http://127.0.0.1:1", "users", arguments)
+
+
+@pytest.fixture
+def calls():
+    """A server's URL, and the variables that it has been sent."""
+    seen = []
+
+    async def handle(request):
+        seen.append((await request.json())["variables"])
+        return refusal(400) if seen[-1].get("ver") == "3.10" else success()
+
+    with serving(handle) as url:
+        yield url, seen
+
+
+def test_variables_get_the_cells_of_their_row(project, calls):
+    url, seen = calls
+    variables = "$sku: String, $text: String, $ver: String, $name: String, $cost: Float, "
+    variables += "$note: String, $n: Int, $boss: ID, $count: Int! = 1"
+    project.write("m.graphql", f"mutation({variables}) {{ a }}")
+    table = "sku;title;Text;ver;Name;cost;note;n;boss;count\n007;Hi;Body;1.10;TRUE;12,50;;;;\n"
+    with load(project, url, "users", {"mutation": "m.graphql"}) as flow:
+        for version in ("1.10", "1.1", "3.10"):
+            path = project.write("a.csv", table.replace("1.10", version))
+            flow.sync([str(path)], id_field="sku")
+        flow.retry()
+    row = {"sku": "007", "text": "Body", "name": "TRUE", "cost": 12.5, "note": ""}
+    row |= {"n": None, "boss": None}
+    assert seen == [row | {"ver": version} for version in ("1.10", "1.1", "3.10", "3.10")]
+
+
+def test_another_tenant_or_a_redo_sends_again_but_a_new_key_does_not(project, calls):
+    url, seen = calls
+
+    def sent(query, headers=None, redo=False):
+        seen.clear()
+        with load(project, f"{url}?{query}", "users", {"headers": headers}) as flow:
+            flow.index(users(1), redo=redo)
+        return len(seen)
+
+    assert sent("tenant=a&api_key=first") == 1
+    assert sent("tenant=a&api_key=second") == 0
+    assert sent("tenant=b") == 1
+    assert sent("tenant=b", {"X-Shop": "2"}) == 1
+    assert sent("tenant=b", {"X-Shop": "2"}, redo=True) == 1

@@ -1,6 +1,6 @@
 import pytest
 
-from flowrt import Context, Document, Executor
+from flowrt import Context, Document, Executor, Flow
 from flowrt.batch import Batch
 from flowrt.runtime.runner import Runner
 
@@ -67,3 +67,22 @@ def test_documents_without_the_field_share_nothing(run):
 def test_a_changed_executor_starts_afresh(run):
     run([Document(id="a", text="oak")])
     assert run([Document(id="a", text="oak")], fingerprint="two")[0] == ["a"]
+
+
+def test_redo_calls_again_and_replaces_the_entry(project):
+    code = """
+    import uuid
+    from flowrt import Executor
+    class Roll(Executor):
+        def process(self, doc): doc.tags["roll"] = uuid.uuid4().hex
+    """
+    project.write("roll.py", code)
+    path = project.write(
+        "f.yml", "pods: [{uses: 'roll.py:Roll', cache: text}, {uses: DocumentIndexer}]"
+    )
+    notes, rolls = project.write("a.txt", "oak"), []
+    with Flow.load(path, project.workspace) as flow:
+        for redo in (False, True, False):
+            flow.sync([str(notes)], redo=redo)
+            rolls += [doc.tags["roll"] for doc in flow.map([Document(text="oak")])]
+    assert rolls[0] != rolls[1] == rolls[2]

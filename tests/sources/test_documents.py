@@ -168,3 +168,16 @@ def test_bombs_are_refused(read):
         archive.writestr("word/document.xml", megabyte)
         archive.filelist[0].file_size = MAX_TEXT_BYTES + 1
     assert "128 MiB" in read("a.docx", buffer.getvalue())[0]
+
+
+@pytest.mark.parametrize("bom", ["", "\ufeff"])
+def test_a_stray_byte_does_not_garble_utf8(read, bom):
+    [doc] = read("a.txt", f"{bom}Café Müller: it".encode() + b"\x92s")
+    assert doc.text == "Café Müller: it’s"
+
+
+@pytest.mark.parametrize("tag", ["<title/>", '<script src="a/b.js" />', "<style/>", "<textarea/>"])
+@pytest.mark.parametrize(("name", "start"), [("a.xhtml", ""), ("a.html", '<?xml version="1.0"?>')])
+def test_xhtml_closes_its_self_closed_elements(read, tag, name, start):
+    [doc] = read(name, f"{start}<html><head>{tag}</head><body>Ash<br/>Elm</body></html>")
+    assert doc.text == "Ash\nElm"

@@ -2,8 +2,10 @@ import os
 import zipfile
 
 import pytest
+from aiohttp import web
 
 from flowrt import Flow, FlowError, UsageError
+from mock_services import serving
 
 
 @pytest.fixture
@@ -147,3 +149,27 @@ def test_mistakes_in_inputs_and_readers_have_their_lines(project):
         Flow.load(flow)
     assert [problem.line for problem in raised.value.problems] == [4, 5, 7]
     assert "Did you mean `id_field`?" in str(raised.value)
+
+
+def test_urls_that_differ_in_their_query_need_names(passing):
+    async def handle(request):
+        return web.Response(text=f"text\n{request.query['gid']}\n")
+
+    with serving(handle) as url:
+        first, second = (f"{url}/e.csv?gid={n}" for n in (1, 2))
+        with pytest.raises(UsageError, match="NAME=URL"):
+            passing.inputs([first, second])
+        assert texts(write.doc for write in passing.read([f"a={first}", f"b={second}"])) == "12"
+
+
+def test_a_refused_download_shows_and_stores_no_signature(synced):
+    async def handle(request):
+        return web.Response(text="text\nash\n", status=200 if request.method == "HEAD" else 403)
+
+    with serving(handle) as url, synced.open() as flow:
+        report = flow.sync([f"{url}/x.{type}?sig=SESAME" for type in ("csv", "txt")])
+        retried = flow.retry()
+    assert report.failed == retried.failed == 2
+    for failure in report.failures:
+        assert failure.error.startswith("it cannot be read: 403") and "SESAME" not in failure.error
+    assert not [p for p in flow.workspace.rglob("*") if p.is_file() and b"SESAME" in p.read_bytes()]

@@ -216,3 +216,40 @@ def test_any_table_survives_a_round_trip(rows, delimiter, encoding, quoting):
     assert [[r.text, r.tags.get("note", "")] for r in records] == [
         [cell.strip() for cell in row] for row in rows
     ]
+
+
+def test_named_columns_decide_between_delimiters(read):
+    docs = read("a.csv", "1;red chair;12,50\n2;desk;9,90\n", columns=["id", "text", "price"])
+    assert plain(docs) == [("1", "red chair", {"price": 12.5}), ("2", "desk", {"price": 9.9})]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Title,Q3 report,,\n,,,\nid,text,a,b\n1,ash,5,6\n",
+        "Title,Q3 report,,\nk,text,a,b\n1,ash,5,6\n",
+        "Title,Q3 report\nid,text\n1,ash\n",
+        ",text,kind\n0,ash,title\n",
+    ],
+)
+def test_the_header_is_the_row_that_fits_best(read, content):
+    assert [doc.text for doc in read("a.csv", content)] == ["ash"]
+
+
+def test_an_export_with_a_title_gives_its_items_but_a_post_stays_whole(read):
+    assert plain(read("a.json", json.dumps({"title": "Export", "items": OBJECTS}))) == EXPECTED
+    [post] = read("a.json", json.dumps({"id": 1, "title": "Post", "comments": OBJECTS}))
+    assert post.text == "Post"
+
+
+def test_a_formula_with_no_value_is_reported(read, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["id", "text", "total"], [1, "ash"], [2, "elm", "=1+2"], [3, "oak", 3]):
+        book.active.append(row)
+    book.active["C2"].number_format = "0.00"
+    (tmp_path / "in").mkdir()
+    book.save(tmp_path / "in/a.xlsx")
+    first, failure, last = read("in/a.xlsx")
+    assert (first.tags, last.tags) == ({}, {"total": 3})
+    for said in (failure, *read("in")):
+        assert "C3" in said and "recalculate and save" in said

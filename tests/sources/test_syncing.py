@@ -269,3 +269,83 @@ def test_after_random_changes_the_index_equals_a_fresh_one(synced, seed):
                 with synced.open(folder.with_name(f"fresh{step}")) as fresh:
                     fresh.sync([str(folder)], **options)
                 assert stored(flow.workspace) == stored(fresh.workspace)
+
+
+@pytest.mark.parametrize("source", ["notes", "notes/**/*.md", "file://{}/**/*.md", "file://{}"])
+def test_a_subfolder_that_is_away_keeps_its_documents(synced, notes, source, monkeypatch):
+    source = source.format(notes) if "{" in source else str(notes.parent / source)
+    scandir, away = os.scandir, notes.with_name("away")
+
+    def refusing(path):
+        if str(path).endswith("/sub"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    with synced.open(notes.with_name("second")) as flow:
+        assert flow.sync([source]).indexed == 3
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "scandir", refusing)
+            report = flow.sync([source])
+        assert (report.deleted, report.failed) == (0, 1)
+        (notes / "sub").rename(away)
+        for _ in ("missing", "empty"):
+            with pytest.raises(RunError, match="missing or empty: sub"):
+                flow.sync([source])
+            assert len(synced.documents(flow.workspace)) == 3
+            (notes / "sub/deeper").mkdir(parents=True, exist_ok=True)
+        away.rename(notes / "renamed")
+        assert flow.sync([source]).deleted == 1
+        shutil.rmtree(notes / "renamed")
+        assert flow.sync([source], allow_mass_delete=True).deleted == 1
+
+
+def test_a_renamed_subfolder_may_hold_records_and_an_edit(synced, notes):
+    synced.project.write("notes/sub/d.csv", "text\nDate.\nElm.\n")
+    synced.sync("notes", records=["*.csv"])
+    (notes / "sub").rename(notes / "new")
+    (notes / "new/c.md").write_text("Cherry.")
+    assert synced.sync("notes", records=["*.csv"]).deleted == 3
+
+
+def test_an_excluded_subfolder_leaves_although_it_is_missing(synced, notes):
+    shutil.rmtree(notes / "sub")
+    assert synced.sync("notes", exclude=["sub"]).deleted == 1
+
+
+def test_a_lost_link_under_a_glob_deletes_nothing(synced, notes):
+    nas = synced.project.write("nas/d.md", "Date.").parent
+    (notes / "nas").symlink_to(nas)
+    synced.sync("notes/**/*.md", follow_links=True)
+    nas.rename(nas.with_name("away"))
+    report = synced.sync("notes/**/*.md", follow_links=True)
+    assert (report.deleted, report.failed) == (0, 1) and "notes/nas/d.md" in synced.documents()
+
+
+def test_an_excluded_input_below_is_left_alone(synced, notes):
+    synced.sync("notes/sub")
+    (notes / "sub").rename(notes.with_name("away"))
+    assert synced.sync("notes", exclude=["sub"]).deleted == 0
+
+
+def test_a_table_that_is_cut_off_changes_nothing(synced):
+    whole = "id,text,price\n" + "".join(f"{n},Blue desk.,5\n" for n in range(6))
+    path = synced.project.write("a.csv", whole)
+    synced.sync("a.csv")
+    path.write_text(whole[: whole.index("4,") + 4])
+    report = synced.sync("a.csv", prune=True)
+    assert report.deleted == 0 and "cut off" in report.failures[0].error
+    assert [doc.text for doc in synced.documents().values()] == ["Blue desk."] * 6
+    path.write_text(whole.rstrip())
+    assert synced.sync("a.csv", prune=True).unchanged == 6
+
+
+def test_a_repeated_id_is_no_change(synced):
+    rows = [{"id": 1, "text": "Ash."}, {"id": 1, "text": "Elm."}]
+    with synced.open() as flow:
+        flow.sync([str(path := synced.project.write("a.json", json.dumps(rows)))])
+        path.write_text(json.dumps([*rows, {"id": 2, "text": "Oak."}]))
+        report = flow.sync([str(path)])
+        assert (report.indexed, report.unchanged) == (1, 2)
+        assert synced.documents()["1"].text == "Elm."
+        path.write_text(json.dumps(rows[:1]))
+        assert flow.sync([str(path)]).indexed == 1 and synced.documents()["1"].text == "Ash."
