@@ -10,8 +10,8 @@ import graphql
 import xxhash
 
 from flowrt import Context, Document, Executor, FatalError, TransientError, codec
+from flowrt.document import REDO
 from flowrt.remote import Remote, RemoteError, Reply, encode_json, secret, together
-from flowrt.runtime.writes import REDO
 from flowrt.store.shelf import Shelf
 from flowrt_executors.graphql_variables import Mutation
 from flowrt_executors.rows import destination, row_of, with_cells

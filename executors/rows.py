@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, urlsplit
 import xxhash
 
 from flowrt import Document, codec
+from flowrt.document import CELLS
 from flowrt.remote import public_url
-from flowrt.runtime.writes import CELLS
 from flowrt.sources.tables import fold
 
 _CREDENTIAL = re.compile(

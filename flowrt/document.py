@@ -14,6 +14,9 @@ from flowrt.errors import PermanentError, TransientError, describe
 Vector = NDArray[np.float32]
 Key = tuple[str, str]
 DEFAULT_COLLECTION = "default"
+# Keys of a document's `parameters`. A mark of the run that is to do all its work anew; and, by
+# name, each tag that differs from its table's cell, as the tag's value and the cell's text.
+REDO, CELLS = "redo", "cells"
 
 # Each field with its empty value. A column that holds only these is never sent.
 FIELDS: dict[str, Any] = {

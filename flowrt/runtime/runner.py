@@ -7,14 +7,13 @@ from itertools import chain
 from time import monotonic
 
 from flowrt.batch import Batch
-from flowrt.document import Document, weigh
+from flowrt.document import REDO, Document, weigh
 from flowrt.errors import FatalError, FlowrtError, PermanentError, TransientError, WorkspaceError
 from flowrt.executor import Called, Context, Encoder, Executor, leaves
 from flowrt.merge import keep_best
 from flowrt.routing.events import Part
 from flowrt.routing.lane import TASK_BYTES
 from flowrt.runtime.batching import Job, Limits, cut
-from flowrt.runtime.writes import REDO
 from flowrt.store.indexer import Indexer
 
 STOPS_THE_RUN = (FatalError, WorkspaceError)

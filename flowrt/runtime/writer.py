@@ -14,7 +14,7 @@ import xxhash
 
 from flowrt import codec
 from flowrt.batch import Batch
-from flowrt.document import Document, Key, Outcome
+from flowrt.document import CELLS, Document, Key, Outcome
 from flowrt.errors import FlowrtError, RunError
 from flowrt.routing.order import KeyOrder
 from flowrt.routing.plan import Plan
@@ -22,7 +22,7 @@ from flowrt.routing.request import Request
 from flowrt.runtime.gateway import Gateway
 from flowrt.runtime.planner import Operation
 from flowrt.runtime.trace import is_tracing, log_routes
-from flowrt.runtime.writes import CELLS, Result, Write
+from flowrt.runtime.writes import Result, Write
 from flowrt.store.ledger import Changes, Entry, Failure, Ledger
 
 log = logging.getLogger("flowrt")

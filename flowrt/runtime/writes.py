@@ -4,11 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from flowrt.document import Document, Outcome
-
-# Keys of a document's `parameters`. A mark of the run that is to do all its work anew; and, by
-# name, each tag that differs from its table's cell, as the tag's value and the cell's text.
-REDO, CELLS = "redo", "cells"
+from flowrt.document import REDO, Document, Outcome
 
 Status = Literal["indexed", "unchanged", "dropped", "deleted", "absent", "failed", "known"]
 

@@ -11,12 +11,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
-from flowrt.document import Document, Outcome
+from flowrt.document import CELLS, Document, Outcome
 from flowrt.errors import UsageError
 from flowrt.runtime.gateway import Gateway
 from flowrt.runtime.planner import is_encoder
 from flowrt.runtime.waves import OTHERS
-from flowrt.runtime.writes import CELLS, Write, afresh
+from flowrt.runtime.writes import Write, afresh
 from flowrt.sources.fetching import RecordStream, parse_documents
 from flowrt.sources.history import History
 from flowrt.sources.inputs import Input, make_input
