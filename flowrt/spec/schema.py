@@ -47,7 +47,11 @@ Size = Annotated[ByteSize, Field(gt=0)]
 Rows = Annotated[int, Field(ge=1, le=MAX_CONCURRENCY)]
 AfterFailure = Literal["try", "skip"]
 Uses = str | dict[str, Any]
-Polling = Annotated[Literal["ANY", "ALL", "ALL_ASYNC"], BeforeValidator(_upper)]
+_Polling = Literal["ANY", "ALL", "ALL_ASYNC"]
+Polling = Annotated[
+    _Polling,
+    BeforeValidator(_upper, json_schema_input_type=_Polling | Literal["any", "all", "all_async"]),
+]
 
 
 class Keys(BaseModel):
