@@ -1,9 +1,7 @@
 """Stores chunks, and finds documents by their vectors and their words."""
 
-import contextlib
-import os
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +13,11 @@ from flowrt.executor import content_digest, leaves
 from flowrt.merge import keep_best
 from flowrt.query import FUSION_DEPTH, names_stored_document
 from flowrt.store import candidates, dense, keyword
-from flowrt.store.database import sync
 from flowrt.store.hits import Hits, best
 from flowrt.store.shard import Chunk, Record
 from flowrt.store.terms import Analyzer, Language
 from flowrt.store.view import View, narrowed
+from flowrt.store.widths import Widths
 
 # A search by a stored document uses at most this many of its vectors, evenly spaced.
 MAX_QUERY_VECTORS = 64
@@ -46,9 +44,14 @@ class ChunkIndexer(TableIndexer):
         # A query is read twice: for its statistics, then for its matches.
         self._clauses = lru_cache(64)(self.analyzer.clauses)
         self._stored = candidates.Stored(self.shard)
-        self._width = 0
+        self._widths = Widths(context, self.timeline)
+        self._commit = -1
         if context.read_only:
             dense.warm_up(self.views.at(self.timeline.latest()), context.shards)
+
+    def index(self, docs: list[Document]) -> None:
+        self._widths.refresh()
+        super().index(docs)
 
     def record(self, doc: Document) -> Record:
         chunks = [
@@ -56,16 +59,16 @@ class ChunkIndexer(TableIndexer):
                 chunk.id or f"{doc.id}#{number}",
                 codec.dumps(_whole(doc) if chunk is doc else chunk.tags),
                 chunk.digest or None,
-                None if chunk.embedding is None else self._checked(chunk.embedding).tobytes(),
+                self._admitted(chunk, doc.version),
                 chunk.text,
                 self.analyzer.terms(chunk.text).tobytes() if chunk.text else b"",
             )
             for number, chunk in enumerate(leaves(doc))
-            if chunk.text or chunk.embedding is not None
+            if chunk.has_text or chunk.embedding is not None
         ]
         return Record(doc.version, doc.collection, doc.id, chunks, codec.dumps(doc.tags))
 
-    def _checked(self, vector: Vector, claim: bool = True) -> Vector:
+    def _checked(self, vector: Vector) -> Vector:
         """A vector as the index holds it."""
         wide = vector.astype(np.float64)
         norm = float(wide @ wide) ** 0.5
@@ -73,27 +76,23 @@ class ChunkIndexer(TableIndexer):
             raise PermanentError("its `embedding` holds NaN, infinity or a huge number")
         if not norm and self.metric == "cosine":
             raise PermanentError("its `embedding` is all zeros, which has no cosine")
-        self._width = self._width or self._agreed_width(len(vector) if claim else 0)
-        if self._width and len(vector) != self._width:
-            raise PermanentError(
-                f"its `embedding` has {len(vector)} dimensions, but the index has {self._width}"
-            )
         if self.metric != "cosine" or abs(norm - 1) < 1e-6:
             return vector
         return np.asarray(wide / norm, np.float32)
 
-    def _agreed_width(self, width: int) -> int:
-        """The first vector in any shard sets the width. A link is made whole or not at all."""
-        path = self.context.workspace / f"{self.context.pod}-0" / "dimensions"
-        if width and not path.exists():
-            draft = self.context.folder / "dimensions.new"
-            draft.write_text(str(width))
-            sync(draft)
-            with contextlib.suppress(FileExistsError):
-                os.link(draft, path)
-            draft.unlink()
-            sync(path.parent)
-        return int(path.read_text()) if path.exists() else 0
+    def _admitted(self, chunk: Document, version: int) -> bytes | None:
+        if chunk.embedding is None:
+            return None
+        vector = self._checked(chunk.embedding)
+        if not self._widths.admit(len(vector), version, is_encoded=bool(chunk.digest)):
+            raise self._misfit(vector)
+        return vector.tobytes()
+
+    def _misfit(self, vector: Vector) -> PermanentError:
+        width = self._widths.known[-1]
+        return PermanentError(
+            f"its `embedding` has {len(vector)} dimensions, but the index has {width}"
+        )
 
     def recall(self, docs: list[Document]) -> None:
         """Fill in the vectors of chunks that the encoder ahead has seen before."""
@@ -107,19 +106,26 @@ class ChunkIndexer(TableIndexer):
     def survey(self, docs: list[Document]) -> None:
         """Note what other shards need: term statistics, or the document that a query names."""
         for doc in docs:
-            view = self.views.at(doc.parameters["commit"])
+            view = self._view(doc)
             if names_stored_document(doc):
-                self._look_up(doc, view)
+                for width in self._widths.known:
+                    self._look_up(doc, self.views.of_width(self._commit, width))
             else:
                 counts = keyword.statistics(view, self._clauses(doc.text))
                 doc.parameters[f"terms:{self.context.pod}:{self.context.shard}"] = counts
+
+    def _view(self, query: Document) -> View:
+        if (commit := query.parameters["commit"]) != self._commit:
+            self._commit = commit
+            self._widths.refresh()
+        return self.views.at(commit)
 
     def _look_up(self, doc: Document, view: View) -> None:
         for part in narrowed(view, Query(scope=doc.parameters.get("scope")).filters):
             for row in np.flatnonzero(part.under(doc.key)):
                 start, end = part.segment.vector_starts[row : row + 2]
                 rows = np.linspace(start, end - 1, min(end - start, MAX_QUERY_VECTORS), dtype=int)
-                doc.chunks = [Document(embedding=each) for each in part.segment.vectors[rows]]
+                doc.chunks += [Document(embedding=each) for each in part.segment.vectors[rows]]
                 doc.parameters["is_stored"] = True
 
     def search(self, docs: list[Document]) -> None:
@@ -166,9 +172,10 @@ class ChunkIndexer(TableIndexer):
         if names_stored_document(doc):
             lack = "has no vector" if is_stored else "is not in the index"
             raise PermanentError(f"the document that `id` names {lack}")
-        view = self.views.at(doc.parameters["commit"])
-        view = narrowed(view, query.filters, query.collection, doc.key if is_stored else None)
-        uses_words = query.retrieval != "dense" and bool(doc.text)
+        but, whole = doc.key if is_stored else None, self._view(doc)
+        narrow = partial(narrowed, filters=query.filters, collection=query.collection, but=but)
+        view = narrow(whole)
+        uses_words = query.retrieval != "dense" and doc.has_text
         fuses = query.retrieval == "hybrid" and uses_words
         ranks_first = fuses or (query.sort and not query.sorts_all(doc))
         depth = doc.parameters["depth"] = max(query.end, least, FUSION_DEPTH if ranks_first else 0)
@@ -179,6 +186,9 @@ class ChunkIndexer(TableIndexer):
             parts = [doc.parameters[f"terms:{self.context.pod}:{n}"] for n in range(shards)]
             totals = [sum(column) for column in zip(*parts)]
             words = keyword.matching(view, self._clauses(doc.text), totals)
+            # An index with no words, as of images, keeps the scores of its one retriever.
+            if fuses and totals[1] and any(each.embedding is not None for each in leaves(doc)):
+                doc.parameters["fuses"] = True
         if query.sort and query.sorts_all(doc):
             if query.min_score is not None:
                 words = [hits.take(hits.scores >= query.min_score) for hits in words]
@@ -187,8 +197,14 @@ class ChunkIndexer(TableIndexer):
         if query.retrieval != "keyword":
             for chunk in leaves(doc):
                 if chunk.embedding is not None:
-                    vector = self._checked(chunk.embedding, claim=False)
-                    found.append(dense.nearest(view, vector, self.metric, depth, shards))
+                    vector = self._checked(chunk.embedding)
+                    # A text still has its words, if the encoder has made none of the vectors yet.
+                    may_miss = len(vector) in self._widths.known or (fuses and chunk.digest)
+                    if not may_miss and self._widths.are_held():
+                        raise self._misfit(vector)
+                    fitting = self.views.of_width(self._commit, len(vector))
+                    fitting = view if fitting is whole else narrow(fitting)
+                    found.append(dense.nearest(fitting, vector, self.metric, depth, shards))
                 elif chunk is not doc:
                     found.append([])
         return found
@@ -196,4 +212,4 @@ class ChunkIndexer(TableIndexer):
 
 def _whole(doc: Document) -> dict[str, int]:
     """The offsets of a document that is its own only chunk."""
-    return {"start": 0, "end": len(doc.text)} if doc.text else {}
+    return {"start": 0, "end": len(doc.text)} if doc.has_text else {}

@@ -57,7 +57,7 @@ class FrameSegmenter(Executor):
         if doc.chunks or doc.embedding is not None or not _is_media(doc):
             return
         doc.chunks = self._frames(doc)
-        if doc.text.strip():
+        if doc.has_text:
             doc.chunks.append(Document(text=doc.text, tags={"start": 0, "end": len(doc.text)}))
         elif caption := doc.tags.get("caption"):
             doc.chunks.append(Document(text=str(caption)))
@@ -70,7 +70,7 @@ class FrameSegmenter(Executor):
                 if doc.blob is not None:
                     # Left in place, the file would travel to every shard and back.
                     doc.chunks, doc.blob = self._frames(doc), None
-                elif doc.uri and not doc.text and not doc.id:
+                elif doc.uri and not doc.has_text and not doc.id:
                     raise PermanentError("a query's `uri` is never read; send the file's bytes")
             except PermanentError as error:
                 doc.fail(error)
@@ -146,7 +146,8 @@ class MediaCopier(Executor):
 def _is_media(doc: Document) -> bool:
     if doc.blob is not None:
         return True
-    return doc.mime_type.startswith(MEDIA_TYPES) or bool(doc.uri and not doc.text + doc.mime_type)
+    is_bare_link = bool(doc.uri) and not (doc.has_text or doc.mime_type)
+    return doc.mime_type.startswith(MEDIA_TYPES) or is_bare_link
 
 
 def _open(doc: Document) -> BinaryIO:

@@ -94,6 +94,8 @@ def fuse(dense: Ranking, words: Ranking, keyword_weight: float, count: int) -> R
     found = by_words | by_meaning
     costs = dict.fromkeys(found, 0.0)
     for top, weight in zip(tops, (1 - keyword_weight, keyword_weight)):
+        if not top:
+            continue
         # A keyword list that ends early holds every match there is, so what it lacks scores 0.
         worst = top[-1].cost if len(top) == FUSION_DEPTH or top is tops[0] else 0.0
         span = worst - top[0].cost
@@ -101,7 +103,7 @@ def fuse(dense: Ranking, words: Ranking, keyword_weight: float, count: int) -> R
             costs[each.key] -= weight * ((worst - each.cost) / span if span else 1.0)
     leaders = sorted(zip(costs.values(), costs))[:_BLENDED]
     _blend_with_neighbours([found[key] for _, key in leaders], costs)
-    if most := max(each.exactness for each in tops[1]):
+    if most := max((each.exactness for each in tops[1]), default=0.0):
         for key, cost in costs.items():
             costs[key] = (cost - (by_words[key].exactness if key in by_words else 0)) / (1 + most)
     head = []

@@ -59,7 +59,7 @@ class ImageEncoder(Encoder):
         self.texts = _TextTower(files, self.precision) if files.has_text_tower else None
 
     def accepts(self, doc: Document) -> bool:
-        return doc.blob is not None or bool(self.texts and doc.text.strip())
+        return doc.blob is not None or bool(self.texts and doc.has_text)
 
     def process_batch(self, docs: list[Document]) -> None:
         # A caption's vector would lie nearer to any text query than every frame's does.
@@ -67,7 +67,7 @@ class ImageEncoder(Encoder):
 
     def search(self, docs: list[Document]) -> None:
         for doc in docs:
-            is_text = doc.blob is None and doc.embedding is None and doc.text.strip()
+            is_text = doc.blob is None and doc.embedding is None and doc.has_text
             if is_text and not self.texts and Query.of(doc).retrieval != "keyword":
                 doc.fail(
                     PermanentError(

@@ -83,7 +83,7 @@ class OpenAIEncoder(Encoder):
         await self.remote.close()
 
     def accepts(self, doc: Document) -> bool:
-        return bool(doc.text.strip())
+        return doc.has_text
 
     async def encode(self, docs: Sequence[Document], queries: bool) -> list[Vector]:
         chunks = [Document(text=self.prefixes[queries] + doc.text) for doc in docs]

@@ -68,7 +68,8 @@ class Ranker(Executor):
         dense = fusion.aggregate(lists, self.aggregate, depth) if lists else []
         ranking = words[:depth]
         wanted = FUSION_DEPTH if query.sort else count
-        if dense and ranking and query.retrieval == "hybrid":
+        # The scale must not depend on whether this query's words happen to be found.
+        if query.retrieval == "hybrid" and ((dense and ranking) or doc.parameters.get("fuses")):
             ranking = fusion.fuse(dense, ranking, self.keyword_weight, wanted)
         else:
             ranking = (dense or ranking)[:wanted]

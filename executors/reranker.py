@@ -46,7 +46,7 @@ class CrossEncoderReranker(Executor):
 
     def search(self, docs: list[Document]) -> None:
         for doc in docs:
-            if not doc.text.strip() or Query.of(doc).sort:
+            if not doc.has_text or Query.of(doc).sort:
                 continue
             top, deeper = doc.matches[: self.depth], doc.matches[self.depth :]
             for match in top:

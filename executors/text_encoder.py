@@ -59,7 +59,7 @@ class TextEncoder(Encoder):
         self.output = [self.session.get_outputs()[0].name]
 
     def accepts(self, doc: Document) -> bool:
-        return bool(doc.text.strip())
+        return doc.has_text
 
     def encode(self, docs: Sequence[Document], queries: bool) -> list[Vector]:
         # One unpadded text per call: with int8 weights a padded batch is no faster, and it

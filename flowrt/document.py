@@ -146,6 +146,11 @@ class Document:
     def key(self) -> Key:
         return self.collection, self.id
 
+    @property
+    def has_text(self) -> bool:
+        """White space alone counts as no text."""
+        return bool(self.text) and not self.text.isspace()
+
     def drop(self, reason: str = "") -> None:
         """Take this document out of the flow, without counting it as a failure."""
         self.outcome = Outcome("dropped", reason)

@@ -151,7 +151,7 @@ class Encoder(Executor):
 
     def accepts(self, doc: Document) -> bool:
         """Whether a chunk holds anything that this encoder reads."""
-        return bool(doc.text) or doc.blob is not None
+        return doc.has_text or doc.blob is not None
 
     def lacking_vectors(self, docs: list[Document]) -> list[Document]:
         return [doc for doc in docs if doc.embedding is None and self.accepts(doc)]
@@ -163,7 +163,11 @@ class Encoder(Executor):
         return self._embed(wanted, queries=False)
 
     def search(self, docs: list[Document]) -> Called:
-        return self._embed(self.lacking_vectors(docs), queries=True)
+        wanted = self.lacking_vectors(docs)
+        for doc in wanted:
+            # No query is stored, so this only tells its vector from one that was brought.
+            doc.digest = b"query"
+        return self._embed(wanted, queries=True)
 
     def _embed(self, docs: list[Document], queries: bool) -> Called:
         if docs:

@@ -53,7 +53,29 @@ def check_filter(filter: object, name: str = "filter") -> None:
 
 
 def matches(filter: Mapping[str, Any] | None, tags: Mapping[str, Any]) -> bool:
-    return filter is None or _passes(parse(filter), flatten(tags))
+    return filter is None or passes(parse(filter), tags)
+
+
+def passes(node: Node, tags: Mapping[str, Any]) -> bool:
+    return _passes(node, flatten(tags))
+
+
+def passes_wholly(node: Node, tags: Mapping[str, Any]) -> bool:
+    """Whether it also passes with each single value of a list in place of that list."""
+    values = flatten(tags)
+    if not _passes(node, values):
+        return False
+    # Of the other tags, `$exists` needs only one below each path.
+    paths = _paths(node)
+    below = {path: name for path in paths for name in values if name.startswith(f"{path}.")}
+    named = {name: values[name] for name in values.keys() & {*paths, *below.values()}}
+    lists = [path for path in paths if len(named.get(path, ())) > 1]
+    named |= {path: list({(type(v), v): v for v in named[path]}.values()) for path in lists}
+    return all(_passes(node, named | {path: [each]}) for path in lists for each in named[path])
+
+
+def _paths(node: Node) -> set[str]:
+    return set().union(*map(_paths, node.parts)) if isinstance(node, Group) else {node.path}
 
 
 def parse(filter: object, name: str = "filter") -> Node:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Self
 from flowrt.batch import Batch
 from flowrt.document import DEFAULT_COLLECTION, Document, Outcome, weigh
 from flowrt.errors import DocumentError, RunError, UsageError
-from flowrt.query import Query
+from flowrt.query import Query, names_stored_document
 from flowrt.routing.lane import PodStats
 from flowrt.routing.plan import Plan
 from flowrt.routing.request import Request
@@ -325,7 +325,8 @@ class Flow:
         queries = (Document(text=doc) if isinstance(doc, str) else _document(doc) for doc in docs)
         answers: list[Document] = []
         done: SimpleQueue[Search] = SimpleQueue()
-        for group, _ in in_requests(queries, self._request_size(None), lambda: 1 << 24, weigh):
+        size, each = self._request_size(None), query.weight
+        for group, _ in in_requests(queries, size, lambda: 1 << 24, lambda d: weigh(d) + each):
             self.submit_search(group, query, done.put)
             answers += done.get().answers()
         return answers
@@ -344,7 +345,7 @@ class Flow:
             with self._lock:
                 self._binding.open_for_reading()
                 self._points = self._points or ReadPoints(self.workspace)
-        look_up = query.retrieval != "dense" or any(doc.id and not doc.text for doc in docs)
+        look_up = query.retrieval != "dense" or any(map(names_stored_document, docs))
         plan = self._plan("search", look_up)
         return Search(gateway, plan, self._points, docs, query, on_done, trace, commit)
 

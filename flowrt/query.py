@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
+import orjson
+
 from flowrt.document import Document
 from flowrt.errors import UsageError, suggest
 from flowrt.filters import Node, check_filter, parse
@@ -80,6 +82,12 @@ class Query:
     def filters(self) -> list[Node]:
         return [parse(each) for each in (self.filter, self.scope) if each]
 
+    @property
+    def weight(self) -> int:
+        """The bytes, as JSON, of the long options. Each query carries and parses its own copy."""
+        options = [each for each in (self.filter, self.scope, self.fields) if each]
+        return sum(len(orjson.dumps(each, default=str)) for each in options)
+
     def lists(self, doc: Document) -> bool:
         """Whether this search has nothing to match, and so lists what its options select."""
         selects = self.filter is not None or self.sort or self.collection
@@ -95,7 +103,7 @@ def names_stored_document(doc: Document) -> bool:
 
 
 def _is_blank(doc: Document) -> bool:
-    return not (doc.text.strip() or doc.chunks) and doc.embedding is None and doc.blob is None
+    return not (doc.has_text or doc.chunks) and doc.embedding is None and doc.blob is None
 
 
 _OPTIONS = {field.name for field in dataclasses.fields(Query)}

@@ -47,7 +47,7 @@ def count_facets(
     _check(tags, size)
     filters = [each for each in (query.filter, query.scope) if each]
     ask = Ask(commit, filters, query.collection)
-    if query.retrieval == "keyword" and doc.text.strip() and query.min_score is None:
+    if query.retrieval == "keyword" and doc.has_text and query.min_score is None:
         ask = ask._replace(words=doc.text)
     elif not query.lists(doc):
         best = dataclasses.replace(query, top_k=FUSION_DEPTH, offset=0, sort=None, fields=[])

@@ -6,6 +6,7 @@ from typing import Any
 from flowrt.batch import Batch
 from flowrt.document import Document
 from flowrt.errors import DocumentError, UsageError
+from flowrt.filters import Node, parse, passes
 from flowrt.query import Query
 from flowrt.routing.plan import Plan
 from flowrt.routing.request import Request
@@ -34,6 +35,9 @@ class Search:
         self._ids = [doc.id for doc in docs]
         self._commit = points.pin() if points else commit or 0
         given = {name: value for name, value in vars(query).items() if value is not None}
+        if query.scope:
+            # A store that left tags out would leave nothing to check the scope against.
+            given.pop("fields", None)
         options = given | {"commit": self._commit}
         try:
             batch = Batch.of([doc.copy(parameters=doc.parameters | options) for doc in docs])
@@ -66,7 +70,10 @@ class Search:
                 raise DocumentError(self._ids[row], pod, reason, kind == "permanent")
             answers.insert(row, request.batch.documents()[row])
         query = self._query
+        scope = parse(query.scope) if query.scope else None
         for answer in answers:
+            if scope:
+                _keep_within(answer, scope)
             matches = answer.matches
             if query.min_score is not None:
                 matches = [match for match in matches if match.score >= query.min_score]
@@ -75,6 +82,13 @@ class Search:
                 for match in answer.matches:
                     _keep_fields(match, query.fields)
         return answers
+
+
+def _keep_within(doc: Document, scope: Node) -> None:
+    """A user's own store may ignore the scope, and may put matches at any level."""
+    doc.matches = [match for match in doc.matches if passes(scope, match.tags)]
+    for inner in (*doc.chunks, *doc.matches):
+        _keep_within(inner, scope)
 
 
 def _keep_fields(match: Document, fields: Sequence[str]) -> None:

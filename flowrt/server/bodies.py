@@ -20,6 +20,7 @@ from pydantic import (
 from flowrt.analytics.limits import MAX_FACET_SIZE, MAX_FACETS
 from flowrt.document import DEFAULT_COLLECTION, Document
 from flowrt.query import MATCH_FIELDS, MAX_DEPTH, MAX_FIELDS, MAX_NAME, Retrieval
+from flowrt.server.uploads import uploaded
 from flowrt.server.wire import OBJECT_ITEM, TEXT_ITEM, malformed
 
 MAX_QUERIES = 100
@@ -27,12 +28,15 @@ MAX_QUERY_CHARACTERS = 20_000
 MAX_TOP_K = 1000
 # Queries times the depth of their page, which a reply's size and cost follow.
 MAX_MATCHES = 20_000
+# Several queries times the bytes of their filter, of which each carries a copy.
+MAX_FILTER_COPIES = 2 << 20
 MAX_DOCUMENTS = 10_000
 MAX_DIMENSIONS = 16_384
 MAX_ID_CHARACTERS = 4096
 
 _MIME_TYPE = r"[A-Za-z0-9.+-]{1,60}/[A-Za-z0-9.+-]{1,120}"
 _DATA_URI = re.compile(rf"data:({_MIME_TYPE})(?:;[^;,]{{1,100}}){{0,8}};base64,", re.IGNORECASE)
+_CHARSET = re.compile(r';\s*charset="?([^;"]+)', re.IGNORECASE)
 _FLOAT32 = 3.4e38
 
 T = TypeVar("T")
@@ -157,20 +161,21 @@ class DeleteBody(Body):
         return self
 
 
-def query_document(item: str | QueryItem, field: str) -> Document:
+def query_document(item: str | QueryItem, collection: str | None, field: str) -> Document:
     if isinstance(item, str):
-        doc = _media(item, field) or Document(text=item)
-    else:
-        doc = _media(item.uri, f"{field}.uri") or Document(text=item.uri)
-        doc = doc.copy(
-            id=item.id,
-            collection=item.collection or DEFAULT_COLLECTION,
-            text=item.text or doc.text,
-            embedding=item.embedding,
-        )
-    if len(doc.text) > MAX_QUERY_CHARACTERS:
-        raise malformed(field, f"a query may hold at most {MAX_QUERY_CHARACTERS} characters")
-    return doc
+        return _media(item, field) or Document(text=item)
+    doc = _media(item.uri, f"{field}.uri") or Document(text=item.uri)
+    return doc.copy(
+        id=item.id,
+        collection=item.collection or collection or DEFAULT_COLLECTION,
+        text=_text(item, doc),
+        embedding=item.embedding,
+    )
+
+
+def _text(item: QueryItem | IndexItem, from_uri: Document) -> str:
+    is_own = Document(text=item.text).has_text
+    return item.text if is_own else from_uri.text or item.text
 
 
 def new_document(item: str | IndexItem, collection: str, field: str) -> Document:
@@ -183,7 +188,7 @@ def new_document(item: str | IndexItem, collection: str, field: str) -> Document
     return doc.copy(
         id=item.id,
         collection=item.collection or collection,
-        text=item.text or doc.text,
+        text=_text(item, doc),
         tags={"uri": item.uri} | item.tags if item.uri and not media else item.tags,
         embedding=item.embedding,
     )
@@ -196,11 +201,5 @@ def _media(text: str, field: str) -> Document | None:
         blob = base64.b64decode(text[found.end() :], validate=True)
     except (binascii.Error, ValueError):
         raise malformed(field, "the data URI does not hold valid base64") from None
-    mime_type = found[1].lower()
-    if not mime_type.startswith("text/"):
-        return Document(blob=blob, mime_type=mime_type)
-    from charset_normalizer import from_bytes
-
-    if (decoded := from_bytes(blob).best()) is None:
-        raise malformed(field, f"the data URI says {mime_type}, but does not hold text")
-    return Document(text=str(decoded), mime_type=mime_type)
+    charset = _CHARSET.search(found[0])
+    return uploaded(blob, found[1].lower(), charset[1] if charset else "", field)

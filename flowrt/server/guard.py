@@ -62,7 +62,8 @@ class Guard:
                 await Response(status_code=204, headers=_PREFLIGHT)(scope, receive, answer)
                 return
             self._authenticate(scope, headers)
-            if scope["method"] in ("POST", "PUT"):
+            # No public route takes a body, so a caller with no token can hold no memory.
+            if "auth" in scope and scope["method"] in ("POST", "PUT"):
                 receive = await self._read_body(headers, receive, parts)
             await self._app(scope, receive, answer)
         except (Exception, asyncio.CancelledError) as error:

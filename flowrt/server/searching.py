@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from flowrt.document import Document, weigh
 from flowrt.errors import DocumentError, UsageError
 from flowrt.flow import Flow
-from flowrt.query import MAX_FIELDS, Query, Retrieval
+from flowrt.query import MAX_FIELDS, Query, Retrieval, names_stored_document
 from flowrt.runtime.searches import Search
-from flowrt.server import bodies, media
+from flowrt.server import bodies, media, uploads
 from flowrt.server.access import caller
 from flowrt.server.openapi import SearchReply
 from flowrt.server.replies import search_reply
@@ -48,11 +48,19 @@ def add_routes(router: APIRouter, service: Service) -> None:
     @router.post(SEARCH_PATH, response_model=SearchReply)
     async def search(request: Request, body: bodies.SearchBody) -> Response:
         """Search with one or more queries. Matches are documents, best first."""
-        docs = [bodies.query_document(item, f"data[{n}]") for n, item in enumerate(body.data)]
+        docs = [
+            bodies.query_document(item, body.collection, f"data[{n}]")
+            for n, item in enumerate(body.data)
+        ]
         if len(docs) * (body.offset + body.top_k) > bodies.MAX_MATCHES:
             message = f"`data` times `offset` plus `top_k` may be at most {bodies.MAX_MATCHES}"
             raise Refusal(409, f"{message}; send fewer queries at once", "data")
-        return await _answer(service, request, docs, _query(request, body, body.filter), body)
+        query = _query(request, body, body.filter)
+        if len(docs) > 1 and len(docs) * query.weight > bodies.MAX_FILTER_COPIES:
+            most = f"{bodies.MAX_FILTER_COPIES >> 20} MiB"
+            message = f"`data` times the size of `filter` and `fields` may be at most {most}"
+            raise Refusal(409, f"{message}; send fewer queries at once", "data")
+        return await _answer(service, request, docs, query, body)
 
     @router.get(SEARCH_PATH, response_model=SearchReply)
     async def search_by_link(
@@ -89,6 +97,8 @@ async def _answer(
     if not (served := service.queries):
         raise Refusal(404, "this server has no query flow; start it with --query-flow")
     async with Patience(request.receive, service.timeout):
+        await uploads.read_files(served, docs)
+        _check_lengths(docs)
         search, facets = await _run(served, docs, query, given)
     try:
         answers = search.answers()
@@ -102,6 +112,12 @@ async def _answer(
     return Json(reply)
 
 
+def _check_lengths(docs: Sequence[Document]) -> None:
+    for row, doc in enumerate(docs):
+        if len(doc.text) > (most := bodies.MAX_QUERY_CHARACTERS):
+            raise malformed(f"data[{row}]", f"a query may hold at most {most} characters")
+
+
 async def _run(
     served: Served,
     docs: Sequence[Document],
@@ -109,7 +125,7 @@ async def _run(
     given: bodies.SearchBody | SearchParameters,
 ) -> tuple[Search, list[Any]]:
     """The search and, if they are asked for, each query's facets at the same commit."""
-    size, flow = sum(map(weigh, docs)), served.flow
+    size, flow = sum(map(weigh, docs)) + len(docs) * query.weight, served.flow
     await served.take_credit(size)
     try:
         if not given.facets:
@@ -153,8 +169,7 @@ def _failure(error: DocumentError, search: Search, docs: Sequence[Document]) -> 
     doc, field = docs[row], f"data[{row}]"
     if not error.permanent:
         return Refusal(502, f"`{field}` failed in {error.pod}: {error.error}", field)
-    by_id = doc.id and not doc.text and doc.blob is None and doc.embedding is None
-    return Refusal(404 if by_id else 409, f"`{field}`: {error.error}", field)
+    return Refusal(404 if names_stored_document(doc) else 409, f"`{field}`: {error.error}", field)
 
 
 def _trace(search: Search) -> list[list[dict[str, Any]]]:

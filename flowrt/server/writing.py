@@ -11,10 +11,10 @@ from fastapi import APIRouter, Request, Response
 from flowrt import codec
 from flowrt.document import DEFAULT_COLLECTION, Document, Key, weigh
 from flowrt.errors import UsageError
-from flowrt.filters import check_filter, matches
+from flowrt.filters import check_filter, parse, passes_wholly
 from flowrt.runtime.writer import Submission
 from flowrt.runtime.writes import Result, Write
-from flowrt.server import bodies, stored
+from flowrt.server import bodies, stored, uploads
 from flowrt.server.access import caller
 from flowrt.server.openapi import DeleteReply, IndexReply
 from flowrt.server.service import Patience, Served, Service, resolver
@@ -65,10 +65,12 @@ class Applier:
     async def _refusals(
         self, writes: Sequence[Write], keys: set[Key], scope: stored.Filter
     ) -> list[Result | None]:
+        node = parse(scope)
+
         def refusal(write: Write, hidden: set[Key]) -> Result | None:
             if write.action == "delete":
                 return Result("absent") if write.doc.key in hidden else None
-            if not matches(scope, write.doc.tags):
+            if not passes_wholly(node, write.doc.tags):
                 return _OUTSIDE
             return _TAKEN if write.doc.key in hidden else None
 
@@ -106,6 +108,8 @@ def add_routes(router: APIRouter, service: Service) -> Applier | None:
             bodies.new_document(item, body.collection, f"data[{n}]")
             for n, item in enumerate(body.data)
         ]
+        async with Patience(request.receive, service.timeout):
+            await uploads.read_files(served, docs)
         for doc in docs:
             # The filter's check needs the key, so this cannot be left to the writer.
             doc.id = doc.id or _content_id(doc)

@@ -13,12 +13,12 @@ from flowrt.runtime.cores import usable_cores
 from flowrt.snapshots import origin, staging, tables
 from flowrt.snapshots.archive import Snapshot
 from flowrt.store.compaction import MAX_SEGMENT_SIZE, Compactor
-from flowrt.store.database import sync
 from flowrt.store.ledger import Changes, Ledger
 from flowrt.store.manifest import Manifest, StoreEntry
 from flowrt.store.shard import Record, Shard
 from flowrt.store.terms import Analyzer
 from flowrt.store.timeline import Timeline
+from flowrt.store.widths import save_widths
 from flowrt.store.workspace import prepare_for_writing, shard_folders
 
 
@@ -74,17 +74,18 @@ class _Store:
         timeline = stack.enter_context(contextlib.closing(Timeline(workspace)))
         self._compactors = [Compactor(shard, timeline, lambda: None) for shard in self._shards]
         self._analyzer = Analyzer(entry.identity.get("language", "english"))
-        self._width_file: Path | None = folders[0] / "dimensions"
+        self._folder = folders[0]
+        self._widths: list[int] = []
 
     def deal(self, records: Iterable[Record]) -> Iterable[tuple[Shard, list[Record]]]:
         dealt: defaultdict[Shard, list[Record]] = defaultdict(list)
         for record in records:
             chunks = []
             for chunk in record.chunks:
-                if chunk.vector and self._width_file:
-                    self._width_file.write_text(str(len(chunk.vector) // 4))
-                    sync(self._width_file)
-                    self._width_file = None
+                if chunk.vector and (width := len(chunk.vector) // 4) not in self._widths:
+                    # The encoder's goes last.
+                    self._widths.insert(len(self._widths) if chunk.digest else 0, width)
+                    save_widths(self._folder, self._widths)
                 chunks.append(chunk._replace(terms=self._analyzer.terms(chunk.text).tobytes()))
             shard = self._shards[owner((record.collection, record.id), len(self._shards))]
             dealt[shard].append(record._replace(chunks=chunks))

@@ -54,12 +54,16 @@ def deployments(spec: FlowSpec, workspace: os.PathLike[str]) -> dict[str, Deploy
     for number, reader in enumerate(spec.readers):
         recipe = Recipe(module, "DocumentReader", {"custom": vars(reader.executor.recipe)})
         replicas = cores if reader.options.replicas == "auto" else reader.options.replicas
-        made.append(deploy(_pool(number), replicas, reader.options.timeout, recipe))
+        made.append(deploy(reader_pool(number), replicas, reader.options.timeout, recipe))
     return {each.pool.name: each for each in made}
 
 
-def _pool(reader: int | None) -> str:
+def reader_pool(reader: int | None) -> str:
     return DOCUMENTS if reader is None else f"{DOCUMENTS}.{reader}"
+
+
+def reading_plan(pool: str) -> Plan:
+    return Plan((Stage(GATEWAY), Stage("read", (0,), pool)), returns=True)
 
 
 class _Call:
@@ -67,8 +71,7 @@ class _Call:
 
     def __init__(self, gateway: Gateway, pool: str, docs: list[Document]) -> None:
         self._done: SimpleQueue[Request] = SimpleQueue()
-        plan = Plan((Stage(GATEWAY), Stage("read", (0,), pool)), returns=True)
-        self.request = Request(plan, Batch.of(docs), self._done.put)
+        self.request = Request(reading_plan(pool), Batch.of(docs), self._done.put)
         self._gateway = gateway
         is_built_in = pool in (DOCUMENTS, RECORDS)
         self._setting = "the flow's `read_timeout`" if is_built_in else "the reader's `timeout`"
@@ -116,7 +119,7 @@ def parse_documents(
             ):
                 yield from take()
             docs = [_reference(*pair) for pair in group]
-            pending.append((_Call(gateway, _pool(group[0][1].reader), docs), group, size))
+            pending.append((_Call(gateway, reader_pool(group[0][1].reader), docs), group, size))
         while pending:
             yield from take()
     finally:

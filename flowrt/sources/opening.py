@@ -27,8 +27,12 @@ class Location(NamedTuple):
     url: str = ""
     # It differs from run to run, since a file system may keep listings that grow stale.
     session: str = ""
+    # An upload lies in no file system.
+    content: bytes | None = None
 
     def open(self) -> IO[bytes]:
+        if self.content is not None:
+            return io.BytesIO(self.content)
         if not self.url:
             return open(self.path, "rb")
         file: IO[bytes] = _file_system(self.url, self.session).open(os.fsdecode(self.path), "rb")

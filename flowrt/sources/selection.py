@@ -50,8 +50,7 @@ class Selection:
         self._records = Patterns(spec.records)
         self._also_text = {formats.type_of(pattern) for pattern in spec.include}
         self._readers = [(Patterns([each.pattern]), each.executor) for each in flow.readers]
-        classes = (pod.executor.cls for pod in flow.pods if pod.executor)
-        self._media = tuple(kind for cls in classes for kind in getattr(cls, "media_types", ()))
+        self._media = flow.media_types
         selecting = {"source", "include", "exclude", "follow_links", "records", "prune"}
         pacing = {"needs", "concurrency", "preserve_order", "after_failure"}
         mapping = spec.model_dump(exclude=selecting | pacing | {"tags_from"})

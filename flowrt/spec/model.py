@@ -95,3 +95,9 @@ class FlowSpec:
             if pod.name in wanted:
                 wanted.update(pod.needs)
         return replace(self, pods=tuple(pod for pod in self.pods if pod.name in wanted))
+
+    @property
+    def media_types(self) -> tuple[str, ...]:
+        """The MIME types, or their starts, that a pod reads for itself."""
+        classes = (pod.executor.cls for pod in self.pods if pod.executor)
+        return tuple(kind for cls in classes for kind in getattr(cls, "media_types", ()))

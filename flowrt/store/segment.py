@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -63,6 +64,9 @@ class Segment:
         self.vectors = arrays["vectors"]
         self.vector_rowids = arrays["vector_rowids"]
         self.vector_documents = arrays["vector_documents"]
+        # It indexes the vectors of one width, and names any others that its records have.
+        self.width = int(self.vectors.shape[1])
+        self.other_widths: list[int] = list(arrays.get("other_widths", ()))
         self.has_codes = "codes" in arrays
 
     @cached_property
@@ -95,10 +99,11 @@ class Segment:
         return vectors
 
     @classmethod
-    def build(cls, shard: Shard, first: int, last: int) -> "Segment":
+    def build(cls, shard: Shard, first: int, last: int, width: int = 0) -> "Segment":
+        """With the vectors of `width`, which by default is the commonest."""
         with shard.db.transaction(write=False), without_cycle_collection():
             arrays = _of_records(shard, first, last)
-            arrays |= _of_chunks(shard, first, last, arrays)
+            arrays |= _of_chunks(shard, first, last, arrays, width)
         return cls(first, last, arrays)
 
 
@@ -127,18 +132,20 @@ def _of_records(shard: Shard, first: int, last: int) -> Arrays:
     }
 
 
-def _of_chunks(shard: Shard, first: int, last: int, records: Arrays) -> Arrays:
-    tokens, raw = bytearray(), bytearray()
-    token_counts, rowids = [], []
+def _of_chunks(shard: Shard, first: int, last: int, records: Arrays, width: int) -> Arrays:
+    tokens, token_counts = bytearray(), []
+    by_width: dict[int, tuple[bytearray, list[int]]] = defaultdict(lambda: (bytearray(), []))
     sql = "SELECT rowid, terms, vector FROM chunks WHERE rowid BETWEEN ? AND ?"
     for rowid, terms, vector in shard.db.stream(sql, *chunk_range(first, last)):
         tokens += terms
         token_counts.append(len(terms) // 8)
         if vector:
+            raw, rowids = by_width[len(vector) // 4]
             raw += vector
             rowids.append(rowid)
+    width = width or max(by_width, key=lambda each: len(by_width[each][1]), default=0)
+    raw, rowids = by_width.pop(width, (bytearray(), []))
     token_starts, vector_rowids = starts_of(token_counts), np.array(rowids, np.int64)
-    width = len(raw) // 4 // max(1, len(rowids))
     vectors = np.frombuffer(raw, np.float32).reshape(len(rowids), width)
     positions = records["record_positions"]
     owners = positions.searchsorted(vector_rowids >> CHUNK_BITS)
@@ -150,6 +157,7 @@ def _of_chunks(shard: Shard, first: int, last: int, records: Arrays) -> Arrays:
         "vector_rowids": vector_rowids,
         "vector_documents": owners,
         "vector_starts": starts_of(np.bincount(owners, minlength=len(positions))),
+        **({"other_widths": np.array(list(by_width), np.int64)} if by_width else {}),
         **(Codes.build(vectors) if is_coded else {}),
         **Postings.build(np.frombuffer(tokens, "<u8"), lengths),
     }

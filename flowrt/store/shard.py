@@ -111,6 +111,14 @@ class Shard:
         table: NDArray[Any] = np.fromiter(rows, np.dtype((np.int64, 2)))
         return table[:, 0], table[:, 1]
 
+    def versions_with_vectors(self) -> Iterator[int]:
+        """The newest first."""
+        sql = f"""
+            SELECT version FROM chunks CROSS JOIN records ON position = chunks.rowid >> {CHUNK_BITS}
+            WHERE vector IS NOT NULL ORDER BY chunks.rowid DESC
+        """
+        return (row[0] for row in self.db.stream(sql))
+
     def remove(self, positions: Sequence[int]) -> None:
         with self.db.transaction() as db:
             db.executemany("DELETE FROM records WHERE position = ?", zip(positions))

@@ -29,6 +29,10 @@ class Timeline:
     def latest(self) -> int:
         return int(self._db.value("SELECT max(number) FROM commits"))
 
+    def settled(self, commit: int) -> int:
+        """Versions past this one were still being written at that commit."""
+        return int(self._db.value("SELECT settled FROM commits WHERE number = ?", commit) or 0)
+
     def horizon(self) -> int:
         """The oldest commit that anyone may still read."""
         # In this order: a reader that is not seen here goes on to read at least `latest`.
@@ -61,7 +65,7 @@ class Timeline:
         """Versions that no reader can see, now or later: dead, or never published."""
         with self._db.transaction(write=False):
             latest = self.latest()
-            settled = self._db.value("SELECT settled FROM commits WHERE number = ?", latest)
+            settled = self.settled(latest)
         horizon = self.horizon()
         live = self.is_live(versions, horizon)
         with self._db.transaction(write=False):

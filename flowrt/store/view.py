@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,6 +84,7 @@ class Views:
         self._saved: dict[Saved, Segment] = {}
         self._recent: list[Segment] = []
         self._views: dict[int, View] = {}
+        self._twins: WeakKeyDictionary[Segment, dict[int, Segment]] = WeakKeyDictionary()
 
     def at(self, commit: int) -> View:
         if commit not in self._views:
@@ -93,6 +95,23 @@ class Views:
             slices = (Slice(s, self._timeline.is_live(s.versions, commit)) for s in segments)
             self._views[commit] = [each for each in slices if each.documents]
         return self._views[commit]
+
+    def of_width(self, commit: int, width: int) -> View:
+        """For a search by vector. It is `at(commit)` itself, unless there are other widths."""
+        view, slices = self.at(commit), []
+        if all(p.segment.width in (0, width) and not p.segment.other_widths for p in view):
+            return view
+        for part in view:
+            segment = part.segment
+            if segment.width == width:
+                slices.append(part)
+            elif width in segment.other_widths:
+                twins = self._twins.setdefault(segment, {})
+                if width not in twins:
+                    twins[width] = Segment.build(self._shard, segment.first, segment.last, width)
+                twin = twins[width]
+                slices.append(Slice(twin, self._timeline.is_live(twin.versions, commit)))
+        return slices
 
     def _catch_up(self) -> list[Segment]:
         shard = self._shard

@@ -36,6 +36,7 @@ class Moody(Executor):
 
 class Colours(Executor):
     '''Stands in for an image model: a picture's vector is its mean colour.'''
+    media_types = ("image/",)
     def process(self, doc):
         import io, urllib.request, numpy, PIL.Image
         from flowrt import Document

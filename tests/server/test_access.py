@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -169,3 +170,18 @@ def test_a_wrong_tokens_file_is_refused_without_quoting_a_token(tmp_path, text, 
     with pytest.raises(UsageError, match=words.replace("$", r"\$")) as refusal:
         load_tokens(tmp_path / "tokens.yml")
     assert "hidden" not in str(refusal.value)
+
+
+def test_a_writer_cannot_plant_a_document_among_another_teams(server, red):
+    docs = [doc("both", ["red", "blue"], "planted"), doc("twice", ["red", "red"], "planted")]
+    assert server.index(*docs, client=red) == ["failed", "indexed"]
+    assert server.ids("planted", retrieval="keyword", client=server.client(secret("blue"))) == []
+    server.post("delete", ids=["twice"])
+
+
+@pytest.mark.parametrize(("path", "status"), [("/health", b"405"), ("/api/search", b"401")])
+def test_no_body_is_awaited_from_a_caller_with_no_token(server, path, status):
+    with socket.create_connection(("127.0.0.1", int(server.port)), timeout=30) as connection:
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n\r\n"
+        connection.sendall(head.encode())
+        assert connection.recv(100).split()[1] == status

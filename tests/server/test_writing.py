@@ -1,8 +1,12 @@
 import base64
+import io
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import docx
 import pytest
+
+from flowrt.sources.formats import DOCUMENT_TYPES
 
 
 @pytest.fixture(scope="module")
@@ -82,3 +86,54 @@ def test_an_index_flow_with_no_query_flow_still_takes_writes(start, project):
     assert server.index("some text") == ["indexed"]
     assert "--query-flow" in server.post("search", 404, data=["text"])["error"]["message"]
     assert project.json("status")["documents"] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "declared"),
+    [
+        ("€5", "utf-8", ""),
+        ("naïve résumé", "cp1252", ""),
+        ("привет", "cp1251", ";charset=windows-1251"),
+        ("Ã©", "latin-1", ';CHARSET="iso-8859-1"'),
+    ],
+)
+def test_text_is_decoded_by_its_charset(server, data_uri, text, encoding, declared):
+    for kind, content in (("text/plain", text), ("text/html", f"<p>{text}</p>")):
+        uri = data_uri(content.encode(encoding), kind + declared)
+        assert server.post("search", data=[uri])["search"]["docs"][0]["text"] == text
+
+
+def test_files_are_parsed_for_writes_and_for_queries(server, data_uri):
+    word, file = docx.Document(), io.BytesIO()
+    word.add_paragraph("Quinces ripen")
+    word.save(file)
+    pdf = (
+        b"%PDF-1.4\n1 0 obj<</Type/Catalog/Pages 2 0 R>>endobj\n"
+        b"2 0 obj<</Type/Pages/Kids[3 0 R]/Count 1>>endobj\n"
+        b"3 0 obj<</Type/Page/Parent 2 0 R/MediaBox[0 0 300 99]/Contents 4 0 R/Resources"
+        b"<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>>>endobj\n"
+        b"4 0 obj<</Length 36>>stream\nBT /F 9 Tf 9 9 Td (Medlars rot) Tj ET\nendstream endobj\n"
+        b"trailer<</Root 1 0 R>>\n%%EOF"
+    )
+    uris = {
+        "Quinces ripen": data_uri(file.getvalue(), DOCUMENT_TYPES["docx"]),
+        "Medlars rot": data_uri(pdf, "application/pdf"),
+        "Figs dry": data_uri(b"<script>zebra()</script><p>Figs dry</p>", "text/html"),
+    }
+    assert server.index(*uris.values(), collection="parsed") == ["indexed"] * 3
+    for text, uri in uris.items():
+        found = server.matches(uri, collection="parsed", retrieval="keyword")
+        assert [match["text"].strip() for match in found] == [text]
+
+
+def test_a_file_that_no_pod_takes_is_refused(server, data_uri, gifs):
+    reply = server.post("index", 415, data=["untouched", data_uri(gifs["red"])])
+    assert reply["error"]["field"] == "data[1]"
+    assert server.ids("untouched", retrieval="keyword") == []
+
+
+@pytest.mark.parametrize("retrieval", ["hybrid", "dense"])
+def test_a_stored_query_is_found_in_the_searched_collection(server, retrieval):
+    server.index({"id": "n1", "text": "oil"}, {"id": "n2", "text": "oil"}, collection="news")
+    for item in ({"id": "n1"}, {"id": "n1", "text": " \n"}):
+        assert server.ids(item, collection="news", retrieval=retrieval) == ["n2"]
