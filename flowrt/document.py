@@ -215,6 +215,12 @@ for _name in FIELDS:
     setattr(Document, _name, _UnsetField(_name))
 
 
+def as_document(doc: object) -> Document:
+    if not isinstance(doc, Document):
+        raise TypeError(f"expected a flowrt.Document, but got a {type(doc).__name__}")
+    return doc
+
+
 def owner(key: Key, shards: int) -> int:
     """The shard that holds a key. Stored workspaces depend on this hash."""
     return xxhash.xxh3_64_intdigest(f"{key[0]}\0{key[1]}".encode()) % shards

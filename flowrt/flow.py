@@ -16,21 +16,21 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from flowrt.batch import Batch
-from flowrt.document import DEFAULT_COLLECTION, Document, Outcome, weigh
+from flowrt.document import DEFAULT_COLLECTION, Document, as_document, weigh
 from flowrt.errors import DocumentError, RunError, UsageError
 from flowrt.query import Query, names_stored_document
 from flowrt.routing.lane import PodStats
 from flowrt.routing.plan import Plan
-from flowrt.routing.request import Request
 from flowrt.routing.window import Window
 from flowrt.runtime.binding import Binding
 from flowrt.runtime.gateway import Gateway
 from flowrt.runtime.index_run import Report, Runs
 from flowrt.runtime.launcher import Launcher, LocalLauncher
+from flowrt.runtime.mapping import map_through
 from flowrt.runtime.planner import Operation, Planner, call_every_shard, prefetch_of
 from flowrt.runtime.searches import Search
 from flowrt.runtime.streams import OrderedStream, in_requests
-from flowrt.runtime.trace import is_tracing, log_routes
+from flowrt.runtime.trace import is_tracing
 from flowrt.runtime.waves import Waves
 from flowrt.runtime.writer import Writer
 from flowrt.runtime.writes import Write, afresh
@@ -187,7 +187,7 @@ class Flow:
         self, docs: Iterable[Document], request_size: int | None = None, *, redo: bool = False
     ) -> Report:
         """Pulls from `docs` as replies return. A failed document is counted, and stops nothing."""
-        return self.write(map(Write, map(_document, docs)), request_size, redo=redo)
+        return self.write(map(Write, map(as_document, docs)), request_size, redo=redo)
 
     def delete(self, ids: Iterable[str], collection: str = DEFAULT_COLLECTION) -> Report:
         ids = [ids] if isinstance(ids, str) else ids
@@ -322,7 +322,7 @@ class Flow:
         """Returns each query with its `matches`. The options are the fields of Query."""
         query = Query.checked(**options)
         docs = [docs] if isinstance(docs, str | Document) else docs
-        queries = (Document(text=doc) if isinstance(doc, str) else _document(doc) for doc in docs)
+        queries = (Document(text=doc) if isinstance(doc, str) else as_document(doc) for doc in docs)
         answers: list[Document] = []
         done: SimpleQueue[Search] = SimpleQueue()
         size, each = self._request_size(None), query.weight
@@ -377,7 +377,7 @@ class Flow:
         self, doc: Document | str, tags: Sequence[str], size: int = 10, **options: Any
     ) -> Facets:
         """The commonest values of some tags among a search's matches, with their counts."""
-        doc = Document(text=doc) if isinstance(doc, str) else _document(doc)
+        doc = Document(text=doc) if isinstance(doc, str) else as_document(doc)
         with self.analytics.shards().pinned() as commit:
             return self.analytics.facets(doc, Query.checked(**options), commit, tags, size)
 
@@ -397,53 +397,9 @@ class Flow:
         for route, run in runs if routed else [("", iter(docs))]:
             plan = self._plan("map", False, route)
             stream = OrderedStream(self.gateway, plan, self.window(), is_tracing())
-            groups = in_requests(run, size, stream.request_bytes, weigh)
-            for request in stream.run(b for group, _ in groups for b in _packed(group, on_failure)):
-                log_routes(request)
-                if request.outcomes:
-                    yield from _with_failures(request, on_failure)
-                else:
-                    yield from request.results()
+            yield from map_through(stream, run, size, on_failure)
 
     def _request_size(self, given: int | None) -> int:
         if given is not None and given < 1:
             raise UsageError("`request_size` must be at least 1")
         return given or self.spec.options.request_size
-
-
-def _document(doc: object) -> Document:
-    if not isinstance(doc, Document):
-        raise TypeError(f"expected a flowrt.Document, but got a {type(doc).__name__}")
-    return doc
-
-
-def _packed(
-    docs: list[Document], on_failure: Callable[[DocumentError], None] | None
-) -> Iterator[Batch]:
-    """One batch, or one for each document if some cannot be packed."""
-    try:
-        yield Batch.of(docs)
-    except (TypeError, ValueError, AttributeError) as error:
-        if len(docs) > 1:
-            for doc in docs:
-                yield from _packed([doc], on_failure)
-            return
-        failure = DocumentError(_document(docs[0]).id, "gateway", str(error))
-        if on_failure is None:
-            raise failure from None
-        on_failure(failure)
-
-
-def _with_failures(
-    request: Request, on_failure: Callable[[DocumentError], None] | None
-) -> Iterator[Document]:
-    results = iter(request.results())
-    for row, id in enumerate(request.batch.column("id")):
-        outcome: Outcome | None = request.outcomes.get(row)
-        if outcome is None:
-            yield next(results)
-        elif outcome.kind != "dropped":
-            error = DocumentError(id, outcome.pod, outcome.reason, outcome.kind == "permanent")
-            if on_failure is None:
-                raise error
-            on_failure(error)
