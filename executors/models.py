@@ -184,7 +184,7 @@ class ModelFiles:
         return note.read_text().splitlines()
 
 
-def open_session(weights: Path, threads: int) -> Any:
+def open_session(weights: Path, threads: int, rounded: bool = False) -> Any:
     """An ONNX Runtime session on the CPU, whose idle threads leave their cores to other workers."""
     import onnxruntime
 
@@ -193,6 +193,9 @@ def open_session(weights: Path, threads: int) -> Any:
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if rounded:
+        # The tanh form of GELU is quicker, and its error is far below that of int8 weights.
+        options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
     return onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
 
 

@@ -54,7 +54,8 @@ class TextEncoder(Encoder):
             True: query if self.query_prefix is None else self.query_prefix,
             False: passage if self.passage_prefix is None else self.passage_prefix,
         }
-        self.session = open_session(files.onnx(self.precision), context.threads)
+        weights = files.onnx(self.precision)
+        self.session = open_session(weights, context.threads, rounded=self.precision == "int8")
         self.inputs = [each.name for each in self.session.get_inputs()]
         self.output = [self.session.get_outputs()[0].name]
 

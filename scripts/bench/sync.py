@@ -59,8 +59,10 @@ def rerun_costs(case: str, articles: list[Article], flow: Path, folder: Path) ->
         article["text"] += ADDED
     save(case, source, articles, edited)
     after_edits = index(len(edited))
+    print(f"{case}: {first:.1f} s, then {unchanged:.2f} s and {after_edits:.2f} s", flush=True)
 
-    search = flowrt(workspace, "query", "zanzibar quince", "--retrieval", "keyword", "--json")
+    # As a phrase, because some articles have one of these words already.
+    search = flowrt(workspace, "query", '"zanzibar quince"', "--retrieval", "keyword", "--json")
     reply = json.loads(subprocess.check_output([*search, "--top-k", str(len(edited) + 1)]))
     assert len(reply["search"]["docs"][0]["matches"]) == len(edited)
     for command in (["status"], ["query", QUERY, "--top-k", 3]):
