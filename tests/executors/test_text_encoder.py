@@ -23,11 +23,14 @@ def encoder():
     return opened()
 
 
-def test_meaning_decides_nearness(encoder):
-    dog, puppy, tax = vectors(encoder, "a dog barks", "the puppy is yapping", "income tax rates")
-    assert dog.shape == (384,)
-    assert np.linalg.norm(dog) == pytest.approx(1)
+def test_meaning_decides_nearness_and_int8_agrees_with_full_precision(encoder):
+    texts = ("a dog barks", "the puppy is yapping", "income tax rates")
+    dog, puppy, tax = full = vectors(opened(precision="fp32"), *texts)
     assert dog @ puppy > 0.4 > 0.2 > dog @ tax
+    rounded = vectors(encoder, *texts)
+    assert rounded.shape == (3, 384)
+    assert np.linalg.norm(rounded, axis=1) == pytest.approx(1)
+    assert (rounded * full).sum(1).min() > 0.98
 
 
 def test_a_vector_does_not_depend_on_its_batch_mates(encoder):
