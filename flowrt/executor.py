@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import xxhash
@@ -23,6 +23,7 @@ _HOOKS = (
 
 # Ends the fingerprint of an encoder that may read more of a chunk than its content.
 READS_TAGS = "+tags"
+MAX_AUTO_REPLICAS = 16
 
 
 def _unsupervised(wait: float = 0.0) -> None:
@@ -60,6 +61,13 @@ class Context:
         return self.workspace / f"{self.pod}-{self.shard}"
 
 
+class Sizing(NamedTuple):
+    """What `replicas: auto` means for a pod, and its `batch_size` unless the flow sets one."""
+
+    replicas: int
+    batch_size: int
+
+
 class Executor:
     """Override `process` or `process_batch`; or `index`, `delete` and `commit` to hold state."""
 
@@ -83,6 +91,11 @@ class Executor:
     def identity(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that decide this executor's results, found without opening it."""
         return {name: value for name, value in arguments.items() if name not in cls.tuning}
+
+    @classmethod
+    def sizing(cls, arguments: Mapping[str, Any], cores: int, read_only: bool) -> Sizing:
+        """`arguments` are those that the flow gives. `read_only` is true in a query flow."""
+        return Sizing(min(cores, MAX_AUTO_REPLICAS), cls.default_batch_size)
 
     def open(self, context: Context) -> Called:
         """Load models and open connections here: this runs once, in the worker."""
