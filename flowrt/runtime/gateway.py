@@ -17,7 +17,7 @@ from flowrt.routing import events as ev
 from flowrt.routing.core import Core
 from flowrt.routing.plan import Pool
 from flowrt.routing.request import Request
-from flowrt.runtime.launcher import Launcher, Output
+from flowrt.runtime.launcher import Exit, Launcher, Output
 from flowrt.runtime.worker import Setup
 from flowrt.runtime.worker_logs import WorkerLog
 from flowrt.transport import frames
@@ -62,6 +62,7 @@ class Gateway:
         self._on_embedding = on_embedding
         self._embedders: set[str] = set()
         self._end = GatewayEnd(launcher.address)
+        launcher.attach(self._end.socket)
         self._inbox: deque[ev.Event] = deque()
         self._orders: deque[ev.Instruction] = deque()
         self._bell, self._bell_pull = socket.socketpair()
@@ -227,7 +228,7 @@ class Gateway:
             setup = self._deployments[pool].setup
             place = {"shard": worker.lane.shard, "replica": worker.replica}
             setup = replace(setup, context=setup.context | place)
-            self._end.send(number, (frames.SETUP, vars(setup)))
+            self._end.send(number, (frames.SETUP, vars(self._launcher.adapt(number, setup))))
         elif kind == frames.READY:
             self._handle(ev.Ready(number))
         elif kind == frames.FATAL:
@@ -245,6 +246,9 @@ class Gateway:
         for news in self._launcher.poll():
             if isinstance(news, Output):
                 self._logs[news.worker].feed(news.data)
+                continue
+            if not isinstance(news, Exit):
+                self._handle(news)
                 continue
             # A worker's last words may have been sent before it exited.
             self._receive()

@@ -8,10 +8,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import msgpack
+import zmq
 
+from flowrt.routing import events as ev
+from flowrt.runtime.worker import Setup
 from flowrt.store import forks
 
 
@@ -23,6 +27,11 @@ class Output(NamedTuple):
 class Exit(NamedTuple):
     worker: int
     reason: str
+    # Its host or its connection was lost, so neither its pod nor its documents are to blame.
+    blameless: bool = False
+
+
+News = Output | Exit | ev.Alive | ev.Halt
 
 
 class Launcher(Protocol):
@@ -32,9 +41,16 @@ class Launcher(Protocol):
     def fileno(self) -> int: ...
     def spawn(self, worker: int, pool: str, shard: int) -> None: ...
     def kill(self, worker: int) -> None: ...
-    def poll(self) -> list[Output | Exit]: ...
+    def poll(self) -> Sequence[News]: ...
     def memory(self, worker: int) -> int: ...
     def close(self) -> None: ...
+
+    def attach(self, router: zmq.Socket[bytes]) -> None:
+        """Called once with the gateway's socket, which may have to listen on more addresses."""
+
+    def adapt(self, worker: int, setup: Setup) -> Setup:
+        """A worker's setup, as it must read on the worker's host."""
+        return setup
 
 
 def private_folder() -> str:
@@ -51,7 +67,7 @@ def private_folder() -> str:
 _BOOT = "import sys; from flowrt.runtime.fork_server import main; main(*sys.argv[1:])"
 
 
-class LocalLauncher:
+class LocalLauncher(Launcher):
     """Workers are children of a fork server, never of the gateway."""
 
     def __init__(self) -> None:

@@ -5,11 +5,11 @@ import socket
 import threading
 
 from flowrt.errors import describe
-from flowrt.runtime.launcher import Exit, Output, private_folder
+from flowrt.runtime.launcher import Exit, Launcher, Output, private_folder
 from flowrt.runtime.worker import Worker
 
 
-class ThreadLauncher:
+class ThreadLauncher(Launcher):
     """A thread cannot be killed. It is given up, and leaves once its call returns."""
 
     def __init__(self) -> None:

@@ -16,6 +16,7 @@ from flowrt.routing.core import ALIVE_INTERVAL
 from flowrt.runtime.answers import give_up, send_done, send_error
 from flowrt.runtime.runner import Runner
 from flowrt.transport import frames
+from flowrt.transport.curve import Ticket
 from flowrt.transport.sockets import WorkerEnd
 
 
@@ -31,7 +32,7 @@ class Setup:
 
 
 class Worker:
-    def __init__(self, address: str, number: int, owns_process: bool = True) -> None:
+    def __init__(self, address: str | Ticket, number: int, owns_process: bool = True) -> None:
         self.end = WorkerEnd(address, number)
         self.owns_process = owns_process
         self._last_heard = 0.0

@@ -1,5 +1,8 @@
 """The two ends of the connection between a gateway and its workers."""
 
+import contextlib
+import os
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +10,7 @@ import zmq
 import zmq.backend
 
 from flowrt.batch import Batch
-from flowrt.transport import frames
+from flowrt.transport import curve, frames
 
 # Plain integers, because arithmetic on pyzmq's enums costs more than a small send.
 _MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
@@ -15,6 +18,8 @@ _MORE, _NOW = int(zmq.SNDMORE), int(zmq.DONTWAIT)
 _send = zmq.backend.Socket.send
 
 Message = tuple[list[Any], list[Any]]
+# The exit status of a worker whose connection to another host has ended.
+CUT_OFF = 121
 
 
 class _End:
@@ -71,14 +76,25 @@ class GatewayEnd(_End):
 
 
 class WorkerEnd(_End):
-    def __init__(self, address: str, worker: int) -> None:
+    def __init__(self, address: str | curve.Ticket, worker: int) -> None:
         super().__init__(zmq.DEALER, linger_ms=1000)
         # Every start has a new id, so a late reply from a replaced worker is recognised.
         self.socket.routing_id = b"%d" % worker
-        self.socket.connect(address)
+        if isinstance(address, str):
+            self.socket.connect(address)
+        else:
+            ended = curve.connect(self.socket, address)
+            threading.Thread(target=_exit_on, args=[ended], daemon=True).start()
 
     def send(self, header: Sequence[Any], batches: Sequence[Batch | None] = ()) -> None:
         self._send(header, batches)
 
     def receive(self) -> Message:
         return self._receive()
+
+
+def _exit_on(ended: zmq.Socket[bytes]) -> None:
+    """The gateway then hears of it through the launcher, and sends the tasks elsewhere."""
+    with ended, contextlib.suppress(zmq.ContextTerminated):
+        ended.recv()
+        os._exit(CUT_OFF)

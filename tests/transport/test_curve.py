@@ -1,0 +1,48 @@
+import contextlib
+from dataclasses import replace
+
+import pytest
+import zmq
+
+from flowrt.transport import curve, frames
+from flowrt.transport.sockets import GatewayEnd, WorkerEnd
+
+
+@pytest.fixture
+def gateway(tmp_path_factory):
+    address = f"ipc://{tmp_path_factory.mktemp('s')}/g"
+    with contextlib.closing(GatewayEnd(address)) as end:
+        yield end, address, curve.listen(end.socket, "127.0.0.1")
+
+
+def test_one_gateway_hears_local_workers_and_those_with_the_ticket(gateway):
+    end, address, ticket = gateway
+    for number, place in enumerate([address, ticket], 1):
+        with contextlib.closing(WorkerEnd(place, number)) as worker:
+            worker.send([frames.HELLO])
+            assert end.socket.poll(30_000)
+            assert end.receive() == (number, ([frames.HELLO], []))
+            assert end.send(number, [frames.STOP])
+            assert worker.receive() == ([frames.STOP], [])
+
+
+@pytest.mark.parametrize("key", ["another", "none"])
+def test_a_peer_without_the_key_is_refused(gateway, key):
+    end, _, ticket = gateway
+    with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
+        peer.linger = 0
+        if key == "another":
+            ended = curve.connect(peer, replace(ticket, secret_key=zmq.curve_keypair()[1]))
+        else:
+            ended = peer.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+            peer.connect(ticket.address)
+        with ended:
+            with contextlib.suppress(zmq.Again):
+                peer.send(b"hello", zmq.DONTWAIT)
+            assert ended.poll(30_000)
+    assert end.receive() is None
+
+
+def test_a_ticket_shows_no_key(gateway):
+    ticket = gateway[2]
+    assert repr(ticket) == f"Ticket(address={ticket.address!r})"
