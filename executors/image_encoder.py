@@ -1,4 +1,4 @@
-"""Image embeddings with ONNX Runtime, and text embeddings from a model that has both towers."""
+"""Image embeddings on the CPU or a GPU, and text embeddings from a model that has both towers."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +9,10 @@ from annotated_types import Ge, Le
 
 from flowrt import Context, Document, Encoder, PermanentError, Query
 from flowrt.document import Vector
-from flowrt_executors.models import ModelFiles, Precision, model_identity, open_session
+from flowrt.executor import Sizing
+from flowrt_executors import devices
+from flowrt_executors.devices import Device
+from flowrt_executors.models import Embed, ModelFiles, Precision, model_identity, open_session, unit
 
 DEFAULT_IMAGE_MODEL = "facebook/dinov2-small"
 
@@ -25,18 +28,22 @@ class ImageEncoder(Encoder):
         model: A hub model, or a folder that holds one. With CLIP or its kin, text finds images.
         size: The side in pixels of what the model sees. By default the model's own, or a
             smaller one where that is known to do as well.
-        precision: `int8` quantises a transformer's weights. Convolutions stay as they are.
+        precision: `int8` quantises a transformer's weights. Convolutions stay as they are. On a
+            GPU it means half precision.
+        device: `auto` indexes on a CUDA GPU if there is one, and encodes queries on the CPU.
     """
 
     reads_tags = False
-    tuning = frozenset({"precision"})
+    tuning = frozenset({"precision", "device"})
 
     def __init__(
         self,
         model: str | Path = DEFAULT_IMAGE_MODEL,
         size: Annotated[int, Ge(16), Le(2048)] | None = None,
         precision: Precision = "int8",
+        device: Device = "auto",
     ) -> None:
+        self.device = device
         self.files, self.size, self.precision = ModelFiles(model), size, precision
 
     @classmethod
@@ -45,14 +52,34 @@ class ImageEncoder(Encoder):
         size = arguments["size"] or _SMALL_SIZES.get(model)
         return {"model": model_identity(model)} | ({"size": size} if size else {})
 
+    @classmethod
+    def sizing(cls, arguments: Mapping[str, Any], cores: int, read_only: bool) -> Sizing:
+        usual = super().sizing(arguments, cores, read_only)
+        return devices.sized(usual, arguments.get("device", "auto"), read_only)
+
     def open(self, context: Context) -> None:
-        files, self.threads = self.files, context.threads
+        files = self.files
         config = files.config("preprocessor_config.json")
-        size = self.size or _SMALL_SIZES.get(str(files.model)) or _trained_size(files)
-        self.images = _Tower(files.onnx(self.precision, "image", size), self.threads)
-        # A model's own ONNX file may take one size only.
-        fixed = self.images.session.get_inputs()[0].shape[-1]
-        self.side: int = fixed if isinstance(fixed, int) else size
+        self.side = self.size or _SMALL_SIZES.get(str(files.model)) or _trained_size(files)
+
+        def on_cpu() -> _Tower:
+            tower = _Tower(files.onnx(self.precision, "image", self.side), context.threads)
+            # A model's own ONNX file may take one size only.
+            if isinstance(fixed := tower.session.get_inputs()[0].shape[-1], int):
+                self.side = fixed
+            return tower
+
+        def on_card(card: str) -> Embed[np.ndarray]:
+            from flowrt_executors.gpu import GpuImageModel
+
+            model = GpuImageModel(files, card, self.precision)
+            if files.own_onnx(self.precision, "image"):
+                tower = on_cpu()
+                ramp = np.linspace(-1, 1, 3 * self.side**2, dtype=np.float32)
+                model.check(tower, ramp.reshape(3, self.side, self.side))
+            return model
+
+        self.images = devices.on_gpu(self.device, context, on_card) or on_cpu()
         deviation = np.array(config.get("image_std", 0.5), np.float32).reshape(-1, 1, 1)
         self.shift = np.array(config.get("image_mean", 0.5), np.float32).reshape(-1, 1, 1) * 255
         self.scale = 1 / (255 * deviation)
@@ -90,7 +117,7 @@ class ImageEncoder(Encoder):
 
     def encode(self, docs: Sequence[Document], queries: bool) -> list[Vector]:
         frames = [self._pixels(doc.blob) for doc in docs if isinstance(doc.blob, np.ndarray)]
-        vectors = iter(self.images.embed("pixel_values", frames))
+        vectors = iter(unit(self.images(frames)) if frames else ())
         return [
             self.texts.embed(doc.text) if self.texts and doc.blob is None else next(vectors)
             for doc in docs
@@ -104,24 +131,25 @@ class ImageEncoder(Encoder):
 
 
 class _Tower:
-    def __init__(self, weights: Path, threads: int) -> None:
+    def __init__(self, weights: Path, threads: int, name: str = "pixel_values") -> None:
+        self.name = name
         self.session = open_session(weights, threads)
         names = [each.name for each in self.session.get_outputs()]
         self.output = next((name for name in _OUTPUTS if name in names), names[0])
         self.masked = any(each.name == "attention_mask" for each in self.session.get_inputs())
 
-    def embed(self, name: str, inputs: Sequence[np.ndarray]) -> list[Vector]:
+    def __call__(self, inputs: Sequence[np.ndarray]) -> Vector:
         # One input per run: int8 scales its activations over the whole batch, which would make a
         # vector depend on its batch mates.
         vectors = []
         for each in inputs:
             mask = {"attention_mask": np.ones_like(each[None])} if self.masked else {}
-            states = self.session.run([self.output], {name: each[None], **mask})[0][0]
+            states = self.session.run([self.output], {self.name: each[None], **mask})[0][0]
             if states.ndim > 1:
                 # A transformer's first token stands for the image; a feature map is averaged.
                 states = states[0] if states.ndim == 2 else states.mean(axis=(1, 2))
-            vectors.append(states / np.linalg.norm(states))
-        return vectors
+            vectors.append(states)
+        return np.array(vectors)
 
 
 class _TextTower:
@@ -140,9 +168,9 @@ class _TextTower:
 
     def embed(self, text: str) -> Vector:
         # Indexing never needs it in memory.
-        self.tower = self.tower or _Tower(self.weights, threads=1)
+        self.tower = self.tower or _Tower(self.weights, threads=1, name="input_ids")
         ids = np.array(self.tokenizer.encode(text).ids, np.int64)
-        return self.tower.embed("input_ids", [ids])[0]
+        return unit(self.tower([ids])[0])
 
 
 def _is_frame(blob: object) -> bool:

@@ -8,14 +8,16 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+import numpy as np
 import xxhash
 
 from flowrt import FatalError
+from flowrt.document import Vector
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -23,6 +25,10 @@ if TYPE_CHECKING:
 DEFAULT_TEXT_MODEL = "Xenova/all-MiniLM-L6-v2"
 
 Precision = Literal["int8", "fp32"]
+Pooling = Literal["mean", "cls", "last"]
+Input = TypeVar("Input")
+# A loaded model: one vector for each input, as the rows of an array.
+Embed = Callable[[Sequence[Input]], Vector]
 Role = Literal["text", "reranker", "image", "text_tower"]
 
 # The names that hub models give their ONNX files. One with two towers has a file for each.
@@ -38,6 +44,8 @@ _TRAINED_WINDOWS = {
     "all-mpnet-base-v2": 384,
     "paraphrase-multilingual-MiniLM-L12-v2": 128,
 }
+# These hold only an ONNX export of the sentence-transformers model of the same name.
+_ORIGINALS = {f"Xenova/{name}": f"sentence-transformers/{name}" for name in _TRAINED_WINDOWS}
 
 
 class ModelFiles:
@@ -93,8 +101,13 @@ class ModelFiles:
     def has_text_tower(self) -> bool:
         return {"text_config", "vision_config"} <= self.config("config.json").keys()
 
-    def onnx(self, precision: Precision = "int8", role: Role = "text", size: int = 0) -> Path:
-        """The model's own ONNX file, or else an export. `size` is the side of an image."""
+    def safetensors(self) -> Path:
+        """The folder that PyTorch loads the model from."""
+        files = ModelFiles(_ORIGINALS[str(self.model)]) if self.model in _ORIGINALS else self
+        files.require("config.json")
+        return files.require("model.safetensors").parent
+
+    def own_onnx(self, precision: Precision, role: Role) -> Path | None:
         stem = _ONNX_STEMS[role] if role in _ONNX_STEMS and self.has_text_tower else "model"
         for ending in _ONNX_ENDINGS[precision]:
             for name in (f"onnx/{stem}{ending}.onnx", f"{stem}{ending}.onnx"):
@@ -102,6 +115,12 @@ class ModelFiles:
                     # A large model keeps its weights in a second file.
                     self.find(f"{name}_data")
                     return path
+        return None
+
+    def onnx(self, precision: Precision = "int8", role: Role = "text", size: int = 0) -> Path:
+        """The model's own ONNX file, or else an export. `size` is the side of an image."""
+        if own := self.own_onnx(precision, role):
+            return own
         # A hub file's path holds its revision.
         config = self.require("config.json")
         source = model_identity(self.model) if isinstance(self.model, Path) else str(config)
@@ -197,6 +216,10 @@ def open_session(weights: Path, threads: int, rounded: bool = False) -> Any:
         # The tanh form of GELU is quicker, and its error is far below that of int8 weights.
         options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
     return onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
+
+
+def unit(vectors: Vector) -> Vector:
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True))
 
 
 def _remember(note: Path, text: str) -> None:

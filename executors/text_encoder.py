@@ -1,14 +1,27 @@
-"""Sentence embeddings with ONNX Runtime."""
+"""Sentence embeddings with ONNX Runtime on the CPU, or with PyTorch on a GPU."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from flowrt import Context, Document, Encoder
 from flowrt.document import Vector
-from flowrt_executors.models import DEFAULT_TEXT_MODEL, ModelFiles, model_identity, open_session
+from flowrt.executor import Sizing
+from flowrt_executors import devices
+from flowrt_executors.devices import Device
+from flowrt_executors.models import (
+    DEFAULT_TEXT_MODEL,
+    Embed,
+    ModelFiles,
+    Pooling,
+    Precision,
+    model_identity,
+    open_session,
+    unit,
+)
 
 
 class TextEncoder(Encoder):
@@ -20,58 +33,88 @@ class TextEncoder(Encoder):
         max_tokens: The window. By default the model's own.
         query_prefix: Text put before a query. By default the model's own prompt, if any.
         passage_prefix: Text put before a passage. By default the model's own prompt, if any.
-        precision: `int8` uses quantised weights where the model has them.
+        precision: `int8` uses quantised weights where the model has them, or on a GPU half
+            precision.
+        device: `auto` indexes on a CUDA GPU if there is one, and encodes queries on the CPU.
     """
 
     reads_tags = False
-    tuning = frozenset({"precision"})
+    tuning = frozenset({"precision", "device"})
 
     def __init__(
         self,
         model: str | Path = DEFAULT_TEXT_MODEL,
-        pooling: Literal["mean", "cls", "last"] | None = None,
+        pooling: Pooling | None = None,
         max_tokens: int | None = None,
         query_prefix: str | None = None,
         passage_prefix: str | None = None,
-        precision: Literal["int8", "fp32"] = "int8",
+        precision: Precision = "int8",
+        device: Device = "auto",
     ) -> None:
         self.files = ModelFiles(model)
         self.pooling, self.max_tokens, self.precision = pooling, max_tokens, precision
         self.query_prefix, self.passage_prefix = query_prefix, passage_prefix
+        self.device = device
 
     @classmethod
     def identity(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         chosen = {name: v for name, v in super().identity(arguments).items() if v is not None}
         return chosen | {"model": model_identity(arguments["model"])}
 
+    @classmethod
+    def sizing(cls, arguments: Mapping[str, Any], cores: int, read_only: bool) -> Sizing:
+        usual = super().sizing(arguments, cores, read_only)
+        return devices.sized(usual, arguments.get("device", "auto"), read_only)
+
     def open(self, context: Context) -> None:
         files = self.files
         self.tokenizer = files.tokenizer()
         self.tokenizer.enable_truncation(self.max_tokens or files.window())
-        self.pooling = self.pooling or _pooling_of(files)
+        pooling = self.pooling or _pooling_of(files)
         query, passage = files.prompts()
         self.prefixes = {
             True: query if self.query_prefix is None else self.query_prefix,
             False: passage if self.passage_prefix is None else self.passage_prefix,
         }
-        weights = files.onnx(self.precision)
-        self.session = open_session(weights, context.threads, rounded=self.precision == "int8")
-        self.inputs = [each.name for each in self.session.get_inputs()]
-        self.output = [self.session.get_outputs()[0].name]
+
+        def on_cpu() -> _CpuModel:
+            return _CpuModel(files, self.precision, pooling, context.threads)
+
+        def on_card(card: str) -> Embed[list[int]]:
+            from flowrt_executors.gpu import GpuTextModel
+
+            model = GpuTextModel(files, card, self.precision, pooling)
+            if files.own_onnx(self.precision, "text"):
+                model.check(on_cpu(), self.tokenizer.encode("Do both devices agree?").ids)
+            return model
+
+        self.embed = devices.on_gpu(self.device, context, on_card) or on_cpu()
 
     def accepts(self, doc: Document) -> bool:
         return doc.has_text
 
-    def encode(self, docs: Sequence[Document], queries: bool) -> list[Vector]:
+    def encode(self, docs: Sequence[Document], queries: bool) -> Vector:
+        texts = [self.prefixes[queries] + doc.text for doc in docs]
+        wholes = [(first, *first.overflowing) for first in self.tokenizer.encode_batch_fast(texts)]
+        parts = [part.ids for whole in wholes for part in whole]
+        lengths = np.array([[len(ids)] for ids in parts], np.float32)
+        starts = list(accumulate(map(len, wholes[:-1]), initial=0))
+        return unit(np.add.reduceat(self.embed(parts) * lengths, starts))
+
+
+class _CpuModel:
+    def __init__(
+        self, files: ModelFiles, precision: Precision, pooling: Pooling, threads: int
+    ) -> None:
+        self.pooling = pooling
+        self.session = open_session(files.onnx(precision), threads, rounded=precision == "int8")
+        self.inputs = [each.name for each in self.session.get_inputs()]
+        self.output = [self.session.get_outputs()[0].name]
+
+    def __call__(self, texts: Sequence[list[int]]) -> Vector:
         # One unpadded text per call: with int8 weights a padded batch is no faster, and it
         # makes a vector depend on its batch mates.
-        return [self._encode(self.prefixes[queries] + doc.text) for doc in docs]
-
-    def _encode(self, text: str) -> Vector:
-        first = self.tokenizer.encode(text)
-        parts = [part.ids for part in (first, *first.overflowing)]
-        vector: Vector = np.sum([len(ids) * self._pooled(ids) for ids in parts], axis=0)
-        return vector / np.linalg.norm(vector)
+        return np.array([self._pooled(ids) for ids in texts])
 
     def _pooled(self, ids: list[int]) -> Any:
         tokens = np.array([ids], np.int64)
@@ -87,7 +130,7 @@ class TextEncoder(Encoder):
         return states.mean(0) if self.pooling == "mean" else states[-(self.pooling == "last")]
 
 
-def _pooling_of(files: ModelFiles) -> Literal["mean", "cls", "last"]:
+def _pooling_of(files: ModelFiles) -> Pooling:
     config = files.config("1_Pooling/config.json")
     if config.get("pooling_mode_cls_token") or (not config and files.name.startswith("bge-")):
         return "cls"

@@ -2,11 +2,13 @@
 
 import bisect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from flowrt import Context, Document, Executor, FatalError
+from flowrt.executor import Sizing
 from flowrt_executors.models import DEFAULT_TEXT_MODEL, ModelFiles
 
 # Best first. A chunk ends where a match ends.
@@ -42,6 +44,11 @@ class TextSegmenter(Executor):
     def __init__(self, model: str | Path = DEFAULT_TEXT_MODEL, max_tokens: int | None = None):
         self.files = ModelFiles(model)
         self.max_tokens = max_tokens
+
+    @classmethod
+    def sizing(cls, arguments: Mapping[str, Any], cores: int, read_only: bool) -> Sizing:
+        # Cutting a text costs about a third of all that a GPU leaves to the cores.
+        return super().sizing(arguments, max(1, cores // 3), read_only)
 
     def open(self, context: Context) -> None:
         self.alive = context.alive

@@ -1,7 +1,7 @@
 !Flow
 version: '1'
 with:
-  prefetch: 8
+  prefetch: 64
 inputs:
   # Read only when `flowrt index` is given no input. Put your own folders here.
   manual: flowrt://manual
@@ -10,6 +10,7 @@ pods:
     uses: TextSegmenter
     with:
       model: ${MODEL:-Xenova/all-MiniLM-L6-v2}
+    replicas: auto
   - name: encode
     uses: TextEncoder
     with:

@@ -1,12 +1,13 @@
 !Flow
 version: '1'
 with:
-  prefetch: 8
+  prefetch: 64
 pods:
   - name: chunk_seg
     uses: TextSegmenter
     with:
       model: ${MODEL:-sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2}
+    replicas: auto
   - name: encode
     uses: TextEncoder
     with:
