@@ -40,8 +40,8 @@ def time_when_warm(rows, workspace, variables):
     return seconds
 
 
-def check_search_on_the_cpu(rows, workspace):
-    with Flow.load(harness.ROOT / "flows/query.yml", workspace=workspace) as flow:
+def check_search_on_the_cpu(rows, workspace, model):
+    with Flow.load(FLOW.with_name("query.yml"), workspace, {"MODEL": model}) as flow:
         queries = [Document(text=row["text"]) for row in rows[:50]]
         found = flow.search(queries, top_k=1, retrieval="dense")
     assert min(query.matches[0].score for query in found) > 0.95
@@ -82,7 +82,7 @@ def main():
                 whole.setdefault(name, []).append(harness.measure(command, 5).seconds)
                 ours = flowrt_output(target)
                 assert ours["count"] == count and np.dot(ours["probe"], theirs["probe"]) > 0.9999
-        check_search_on_the_cpu(rows, target)
+        check_search_on_the_cpu(rows, target, arguments.model)
 
     def figures(times, name):
         seconds = statistics.median(times[name])
