@@ -1,10 +1,12 @@
 """Named arrays in one file, mapped into memory so that opening it costs nearly nothing."""
 
 import bisect
+import math
 import mmap
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 
 from flowrt import codec
 from flowrt.store.database import sync
+from flowrt.store.spool import Rows, blocks_of
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -89,14 +92,15 @@ class Strings:
         return bisect.bisect_left(self, prefix), bisect.bisect_left(self, prefix + b"\xff")
 
 
-def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
+def save_arrays(path: Path, arrays: Mapping[str, Rows]) -> None:
     """The arrays, then their table and checksum, then the length of that footer."""
     table, checksum = {}, xxhash.xxh3_64()
     with path.open("wb") as file:
         for name, array in arrays.items():
             table[name] = [array.dtype.str, array.shape, file.tell()]
-            raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            for data in (raw, bytes(-len(raw) % _ALIGNMENT)):
+            padding = np.zeros(-array.dtype.itemsize * math.prod(array.shape) % _ALIGNMENT, "u1")
+            for block in chain(blocks_of(array), [padding]):
+                data = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
                 file.write(data)
                 checksum.update(data)
         footer = codec.dumps([table, checksum.intdigest()])

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from flowrt.document import Vector
 from flowrt.store.arrays import Arrays
+from flowrt.store.spool import Rows
 from flowrt.store.timeline import Numbers
 
 # The Lloyd-Max quantiser of a unit Gaussian.
@@ -87,9 +88,10 @@ class Codes:
         self._faiss: Any = faiss
 
     @staticmethod
-    def build(vectors: Vector) -> Arrays:
-        mean = vectors.mean(0, dtype=np.float64).astype(np.float32)
+    def build(vectors: Rows) -> Arrays:
         blocks = [slice(start, start + _BLOCK) for start in range(0, len(vectors), _BLOCK)]
+        sums = [vectors[block].sum(0, dtype=np.float64) for block in blocks]
+        mean = (np.sum(sums, 0) / len(vectors)).astype(np.float32)
         centred = (vectors[block] - mean for block in blocks)
         halves = np.concatenate([np.einsum("ij,ij->i", each, each) for each in centred]) / 2
         middle = float(halves.mean(dtype=np.float64))

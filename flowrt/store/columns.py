@@ -4,9 +4,11 @@ A column's dictionary is its numbers in order, its strings in order, then False 
 """
 
 import bisect
+from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ _NO_DATE = np.iinfo(np.int64).max
 # Beyond this, a float64 cannot hold every integer.
 _EXACT = 1 << 53
 _CACHED_COLUMNS = 1024
+_BLOCK = 1024
 
 # Each part of a column is a run in one array that all columns share.
 _PARTS = {
@@ -125,16 +128,21 @@ class Columns:
         self._opened: dict[str, Column | None] = {}
 
     @staticmethod
-    def build(tags: Sequence[dict[Any, Any]]) -> Arrays:
-        entries = _entries(tags)
+    def build(tags: Iterable[dict[Any, Any]]) -> Arrays:
+        entries: dict[str, _Entries] = defaultdict(_Entries)
+        rest, documents = iter(tags), 0
+        while block := list(islice(rest, _BLOCK)):
+            for path, (rows, values) in _by_path(block, documents).items():
+                entries[path].add(rows, values)
+            documents += len(block)
         paths = sorted(entries)
         parts: list[list[NDArray[Any]]] = [[np.zeros(0, kind)] for kind in _PARTS.values()]
         strings: list[bytes] = []
         for path in paths:
-            words, arrays = _encoded(*entries.pop(path), len(tags))
+            words, arrays = entries.pop(path).encoded(documents)
             strings += words
-            for part, array in zip(parts, arrays):
-                part.append(array)
+            for part, run in zip(parts, arrays):
+                part.append(run)
         return {
             **{name: np.concatenate(part, dtype=_PARTS[name]) for name, part in zip(_PARTS, parts)},
             "tag_bounds": np.stack([starts_of(list(map(len, part[1:]))) for part in parts], 1),
@@ -192,10 +200,10 @@ class Columns:
         return places, np.where(places == top, -1, codes)
 
 
-def _entries(tags: Sequence[dict[Any, Any]]) -> dict[str, tuple[list[int], list[Any]]]:
+def _by_path(tags: Sequence[dict[Any, Any]], first: int) -> dict[str, tuple[list[int], list[Any]]]:
     """By path, the rows and their values."""
     entries: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
-    for row, each in enumerate(tags):
+    for row, each in enumerate(tags, first):
         for name, value in each.items():
             kind = type(value)
             # Most tags are plain, and this loop sets the pace of bulk writes.
@@ -211,28 +219,37 @@ def _entries(tags: Sequence[dict[Any, Any]]) -> dict[str, tuple[list[int], list[
     return entries
 
 
-def _encoded(
-    rows: list[int], values: list[Any], documents: int
-) -> tuple[list[bytes], list[NDArray[Any]]]:
-    """A column's strings, and its other parts."""
-    if bool in set(map(type, values)):
-        # As keys of a dict, True and 1 are the same.
-        values = [(value,) if type(value) is bool else value for value in values]
-    distinct = set(values)
-    strings = sorted([value for value in distinct if type(value) is str])
-    numbers = sorted(distinct.difference(strings, [(False,), (True,)]))
-    dictionary = [*numbers, *strings, (False,), (True,)]
-    places = dict(zip(dictionary, range(len(dictionary))))
-    codes = np.fromiter(map(places.__getitem__, values), np.int64, len(values))
-    owners = np.array(rows)
-    if (owners[1:] == owners[:-1]).any():
-        owners, codes = np.divmod(np.unique(owners * len(dictionary) + codes), len(dictionary))
-    elif len(owners) == documents:
-        owners = owners[:0]
-    floats = np.array(numbers, np.float64)
-    remainders = np.zeros(len(floats), np.int16)
-    for at in np.flatnonzero((abs(floats) >= _EXACT) & np.isfinite(floats)).tolist():
-        remainders[at] = int(numbers[at]) - int(floats[at])
-    periods = map(filters.period, strings)
-    instants = np.array([each[0] if each else _NO_DATE for each in periods], np.int64)
-    return [each.encode() for each in strings], [owners, codes, floats, remainders, instants]
+class _Entries:
+    """A column being built. It holds each distinct value once, numbered as it came."""
+
+    def __init__(self) -> None:
+        self._rows, self._arrivals = array("i"), array("i")
+        self._distinct: dict[Any, int] = defaultdict(count().__next__)
+
+    def add(self, rows: list[int], values: list[Any]) -> None:
+        if bool in set(map(type, values)):
+            # As keys of a dict, True and 1 are the same.
+            values = [(value,) if type(value) is bool else value for value in values]
+        self._rows.fromlist(rows)
+        self._arrivals.fromlist(list(map(self._distinct.__getitem__, values)))
+
+    def encoded(self, documents: int) -> tuple[list[bytes], list[NDArray[Any]]]:
+        """Its strings, and its other parts."""
+        distinct = self._distinct
+        strings = sorted([value for value in distinct if type(value) is str])
+        numbers = sorted([value for value in distinct if type(value) not in (str, tuple)])
+        dictionary = [*numbers, *strings, (False,), (True,)]
+        arrivals = np.fromiter(map(distinct.__getitem__, dictionary), np.int64, len(dictionary))
+        distinct.clear()
+        owners, codes = np.array(self._rows, np.int64), arrivals.argsort()[self._arrivals]
+        if (owners[1:] == owners[:-1]).any():
+            owners, codes = np.divmod(np.unique(owners * len(dictionary) + codes), len(dictionary))
+        elif len(owners) == documents:
+            owners = owners[:0]
+        floats = np.array(numbers, np.float64)
+        remainders = np.zeros(len(floats), np.int16)
+        for at in np.flatnonzero((abs(floats) >= _EXACT) & np.isfinite(floats)).tolist():
+            remainders[at] = int(numbers[at]) - int(floats[at])
+        periods = map(filters.period, strings)
+        instants = np.array([each[0] if each else _NO_DATE for each in periods], np.int64)
+        return [each.encode() for each in strings], [owners, codes, floats, remainders, instants]

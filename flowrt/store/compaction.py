@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flowrt.store.arrays import MappedArrays, save_arrays
+from flowrt.store.building import build_arrays
 from flowrt.store.segment import Segment
 from flowrt.store.shard import Shard
+from flowrt.store.spool import Scratch
 from flowrt.store.timeline import Timeline
 
 # Readers index rows in memory until this many have gathered and the writer saves a segment.
 SEAL_SIZE = 8192
-# This bounds the time and memory that building one segment takes.
+# This bounds the time that building one segment takes.
 MAX_SEGMENT_SIZE = 65_536
 # Segments are merged if that makes the largest this many times as large. A busy writer waits
 # for more of them, so that it builds a row only twice.
@@ -103,13 +105,15 @@ class Compactor:
     def _save(self, first: int, last: int) -> None:
         self._alive()
         shard, name = self._shard, f"{first}-{last}-{uuid.uuid4().hex[:8]}.segment"
-        segment = Segment.build(shard, first, last)
-        if records := len(segment.versions):
-            save_arrays(shard.folder / name, segment.arrays)
+        with Scratch(shard.folder) as scratch:
+            arrays = build_arrays(shard, first, last, scratch)
+            if records := len(arrays["versions"]):
+                save_arrays(shard.folder / name, arrays)
+            size = int(arrays["size"][:][0])
         with shard.db.transaction() as db:
             db.execute("DELETE FROM segments WHERE first BETWEEN ? AND ?", (first, last))
             if records:
-                row = Saved(name, first, last, records, segment.size)
+                row = Saved(name, first, last, records, size)
                 db.execute("INSERT INTO segments VALUES (?,?,?,?,?)", row)
         # A reader that has a file mapped keeps it until it lets go.
         current = {saved.name for saved in saved_segments(shard)}

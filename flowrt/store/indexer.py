@@ -8,8 +8,8 @@ from typing import ClassVar, Literal
 from flowrt.document import Document
 from flowrt.errors import FatalError
 from flowrt.executor import Context, Executor
+from flowrt.store.building import without_cycle_collection
 from flowrt.store.compaction import BUSY_GROWTH, SEAL_SIZE, Compactor
-from flowrt.store.segment import without_cycle_collection
 from flowrt.store.shard import Record, Shard
 from flowrt.store.timeline import Timeline
 from flowrt.store.view import Views

@@ -1,13 +1,15 @@
 """The keyword index of a segment: for each term, its documents, counts and positions."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flowrt.store.arrays import Arrays
-from flowrt.store.timeline import Numbers
+from flowrt.store.sorting import Block, in_order
+from flowrt.store.spool import Rows, Scratch
+from flowrt.store.timeline import Mask, Numbers
 
 Terms = NDArray[np.uint64]
 
@@ -21,6 +23,32 @@ class Occurrences(NamedTuple):
 
 
 _NOWHERE = Occurrences(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, np.uint32))
+_BUILT = {
+    "terms": np.uint64,
+    "posting_documents": np.int32,
+    "posting_counts": np.float32,
+    "posting_starts": np.int64,
+    "positions": np.uint32,
+    "position_starts": np.int64,
+}
+
+
+def _numbered(tokens: Iterable[tuple[Terms, Numbers]]) -> Iterator[Block]:
+    """A row is a term, then its position and its document in 32 bits each."""
+    done = 0
+    for terms, documents in tokens:
+        rows = np.empty((len(terms), 2), np.uint64)
+        rows[:, 0] = terms
+        rows[:, 1] = documents << 32 | np.arange(done, done := done + len(terms))
+        yield rows
+
+
+def _changes(values: NDArray[Any], before: NDArray[Any]) -> Mask:
+    """Which values differ from the one before."""
+    changes = np.empty(len(values), np.bool_)
+    changes[0] = values[0] not in before
+    np.not_equal(values[1:], values[:-1], out=changes[1:])
+    return changes
 
 
 class Postings:
@@ -32,26 +60,29 @@ class Postings:
         self._positions, self._position_starts = arrays["positions"], arrays["position_starts"]
 
     @staticmethod
-    def build(tokens: Terms, lengths: Numbers) -> Arrays:
-        """`tokens` holds the terms of all documents in order, and `lengths` how many each has."""
-        positions = np.argsort(tokens, kind="stable")
-        ordered = tokens[positions]
-        documents = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)[positions]
-        new_term = np.ones(len(tokens), np.bool_)
-        new_term[1:] = ordered[1:] != ordered[:-1]
-        new_posting = new_term.copy()
-        new_posting[1:] |= documents[1:] != documents[:-1]
-        postings = np.flatnonzero(new_posting)
-        return {
-            "terms": ordered[new_term],
-            "document_lengths": lengths.astype(np.float32),
-            "document_ends": lengths.cumsum().astype(np.uint32),
-            "posting_documents": documents[postings],
-            "posting_counts": np.diff(postings, append=len(tokens)).astype(np.float32),
-            "posting_starts": np.append(np.flatnonzero(new_term[postings]), len(postings)),
-            "positions": positions.astype(np.uint32),
-            "position_starts": np.append(np.flatnonzero(new_term), len(tokens)),
-        }
+    def build(tokens: Iterable[tuple[Terms, Numbers]], scratch: Scratch) -> dict[str, Rows]:
+        """`tokens` gives the terms of all documents in order, and the document of each."""
+        made = {name: scratch.spool(kind) for name, kind in _BUILT.items()}
+        terms, documents, counts, posting_starts, positions, position_starts = made.values()
+        # A term or a posting may go on in the next block.
+        before, open_start = np.zeros((0, 2), np.uint64), np.zeros(0, np.int64)
+        for block in in_order(_numbered(tokens), scratch):
+            hashes, owners, places = block[:, 0], block.view("<i4")[:, 3], block.view("<u4")[:, 2]
+            new_term = _changes(hashes, before[:, 0])
+            postings = np.flatnonzero(new_term | _changes(owners, before.view("<i4")[:, 3]))
+            firsts = np.flatnonzero(new_term[postings])
+            starts = np.concatenate([open_start, postings + len(positions)])
+            terms.extend(hashes[postings[firsts]])
+            posting_starts.extend(firsts + len(documents))
+            position_starts.extend(postings[firsts] + len(positions))
+            documents.extend(owners[postings])
+            counts.extend(np.diff(starts))
+            positions.extend(places)
+            before, open_start = block[-1:], starts[-1:]
+        counts.extend(len(positions) - open_start)
+        posting_starts.extend([len(documents)])
+        position_starts.extend([len(positions)])
+        return {**made}
 
     def find(self, phrases: Sequence[tuple[int, ...]]) -> list[Occurrences]:
         if not len(self.terms):
