@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain, pairwise, repeat
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
-import numpy as np
-
 from flowrt import codec
-from flowrt.document import FIELDS, Document
-from flowrt.errors import suggest
+from flowrt.columns import checked, is_matrix, matrix_in, pack_vectors, require, unpack
+from flowrt.document import FIELDS, MUTABLE, Document
 
 _NESTED = ("chunks", "matches")
-_MATRIX, _RAGGED = b"\1\0\0\0", bytes(4)
-_IMMUTABLE = {
-    name for name, empty in FIELDS.items() if isinstance(empty, str | bytes | float | int)
-}
+# Fields whose values can change in place, so that only packing them again tells.
+_OPAQUE = MUTABLE | {"blob"}
 # In a reply, it stands for a column that is the same as in the task.
 _UNCHANGED = b""
-_ORIGIN = attrgetter("_columns")
+_NO_NAMES: set[str] = set()
+_new = object.__new__
 
 
 class Batch:
@@ -35,83 +32,123 @@ class Batch:
         self.size = size
         self.columns = columns
         self.children = children
-        self.nbytes: int = sum(map(len, columns.values()))
-        for child in children.values():
-            self.nbytes += child.nbytes
+        nbytes = 0
+        for data in columns.values():
+            nbytes += len(data)
+        if children:
+            for child in children.values():
+                nbytes += child.nbytes
+        self.nbytes = nbytes
 
-    @classmethod
-    def of(cls, docs: Sequence[Document]) -> Batch:
+    @staticmethod
+    def of(docs: Sequence[Document]) -> Batch:
         """Pack documents. All rows of a batch, in their order, keep the columns that they left
         as they were; if that is every column, the result is that batch itself."""
         source = docs[0]._columns if docs else None
-        if type(source) is _Decoded and source.is_whole(docs):
-            return source.repacked(docs)
-        names = set[str]().union(*map(vars, docs))
-        for source in set(map(_ORIGIN, docs)):
-            if type(source) is _Decoded:
-                names.update(source.batch.columns)
+        if type(source) is Unpacked and source.is_whole(docs):
+            return source.repacked(source.touched())
+        return Batch.of_columns(len(docs), columns_of(docs))
+
+    @staticmethod
+    def of_columns(size: int, values: Mapping[str, list[Any]]) -> Batch:
+        """Pack documents that are given as a list of values for each field."""
         columns: dict[str, codec.Buffer] = {}
         children: dict[str, Batch] = {}
-        for name in names:
-            _put(name, docs, columns, children)
-        return cls(len(docs), columns, children)
+        for name, column in values.items():
+            _put(name, column, columns, children)
+        return _sealed(size, columns, children)
 
     def documents(self) -> list[Document]:
         """Fresh documents on each call: changing them never changes the batch."""
-        docs = list(map(object.__new__, repeat(Document, self.size)))
-        source = _Decoded(self, list(map(vars, docs)))
-        for doc in docs:
+        return self.unpack()[0]
+
+    def unpack(self) -> tuple[list[Document], Unpacked]:
+        """Fresh documents, and the record of what they read and change."""
+        self._check_size()
+        docs: list[Document] = []
+        source = Unpacked(self, dicts := [])
+        for doc in map(_new, repeat(Document, self.size)):
             doc._columns = source
-        return docs
+            docs.append(doc)
+            dicts.append(doc.__dict__)
+        return docs, source
+
+    def _check_size(self) -> None:
+        if not 0 <= self.size <= self.nbytes + 1:
+            raise ValueError(f"a damaged batch: {self.size} documents in {self.nbytes} bytes")
 
     def changes_from(self, base: Batch) -> Batch | None:
         """This batch less the columns that it shares with `base`; None if it is `base`."""
         if self is base:
             return None
-        columns = {
-            name: _UNCHANGED if data is base.columns.get(name) else data
-            for name, data in self.columns.items()
-        }
-        children = dict(self.children)
-        for name in children.keys() & base.children.keys():
-            children[name] = children[name].changes_from(base.children[name]) or _SAME
+        columns, children = self.columns.copy(), self.children.copy()
+        for name, data in base.columns.items():
+            if columns.get(name) is data:
+                columns[name] = _UNCHANGED
+        for name, child in base.children.items():
+            if name in children:
+                children[name] = children[name].changes_from(child) or _SAME
         return Batch(self.size, columns, children)
 
     def applied_to(self, base: Batch) -> Batch:
         """The inverse of `changes_from`."""
         if not self.size:
             return base
-        columns = {name: data or base.columns[name] for name, data in self.columns.items()}
-        children = {
-            name: child.applied_to(base.children[name]) if name in base.children else child
-            for name, child in self.children.items()
-        }
+        columns, children = self.columns.copy(), self.children.copy()
+        for name, data in self.columns.items():
+            if not data:
+                columns[name] = base.columns[name]
+        for name, child in base.children.items():
+            if name in children:
+                children[name] = children[name].applied_to(child)
         return Batch(self.size, columns, children)
 
-    def take(self, rows: Iterable[int]) -> Batch:
+    def take(self, rows: Sequence[int]) -> Batch:
         return self.split([rows])[0]
 
-    def split(self, groups: Iterable[Iterable[int]]) -> list[Batch]:
-        docs = self.documents()
-        return [Batch.of([docs[row] for row in rows]) for rows in groups]
+    def split(self, groups: Sequence[Sequence[int]]) -> list[Batch]:
+        """A batch for each choice of rows, made without any document."""
+        self._check_size()
+        parts: list[tuple[dict[str, codec.Buffer], dict[str, Batch]]] = [({}, {}) for _ in groups]
+        for name, data in self.columns.items():
+            if name in _NESTED:
+                spans = [range(*span) for span in self._spans(name)]
+                inner = [[at for row in rows for at in spans[row]] for rows in groups]
+                for rows, child, part in zip(groups, self.children[name].split(inner), parts):
+                    if child.size:
+                        part[0][name] = codec.dumps([len(spans[row]) for row in rows])
+                        part[1][name] = child
+            elif is_matrix(name, data):
+                matrix = matrix_in(data, self.size)
+                for rows, part in zip(groups, parts):
+                    if rows:
+                        part[0][name] = pack_vectors(matrix.take(rows, axis=0))
+            else:
+                values = unpack(name, data, self.size)
+                for rows, part in zip(groups, parts):
+                    _put(name, [values[row] for row in rows], *part)
+        return [_sealed(len(rows), *part) for rows, part in zip(groups, parts)]
 
     def column(self, name: str) -> list[Any]:
         """One field of every document."""
-        data = self.columns.get(name)
-        if data is None:
+        if name not in self.columns:
+            self._check_size()
             empty = FIELDS[name]
-            if isinstance(empty, dict | list):
-                return [empty.copy() for _ in range(self.size)]
+            if name in MUTABLE:
+                return list(map(type(empty).copy, repeat(empty, self.size)))
             return [empty] * self.size
-        if name == "embedding":
-            if data[:4] == _RAGGED:
-                return list(codec.loads(data[4:]))
-            return _rows(bytearray(data), self.size)
-        values: list[Any] = codec.loads(data)
         if name in _NESTED:
             docs = self.children[name].documents()
-            return [docs[start:end] for start, end in pairwise(accumulate(values, initial=0))]
-        return values
+            return [docs[start:end] for start, end in self._spans(name)]
+        return unpack(name, self.columns[name], self.size)
+
+    def _spans(self, name: str) -> Iterable[tuple[int, int]]:
+        """Where each document's children start and end."""
+        counts, child = unpack(name, self.columns[name], self.size), self.children[name]
+        child._check_size()
+        if sum(counts) != child.size or min(counts) < 0:
+            raise ValueError(f"a damaged batch: `{name}` does not count {child.size} documents")
+        return pairwise(accumulate(counts, initial=0))
 
     def has_embeddings(self) -> bool:
         chunks = self.children.get("chunks")
@@ -121,122 +158,118 @@ class Batch:
 _SAME = Batch(0, {}, {})
 
 
-class _Decoded:
+class Unpacked:
     """What one set of documents has read of a batch. It holds their dicts, not them, so that
     there is no cycle and large buffers are freed at once."""
 
-    __slots__ = ("batch", "dicts", "row_bytes", "values", "vectors")
+    __slots__ = ("batch", "dicts", "values")
 
     def __init__(self, batch: Batch, dicts: list[dict[str, Any]]) -> None:
         self.batch = batch
         self.dicts = dicts
-        self.row_bytes = batch.nbytes // (batch.size or 1)
-        self.values: dict[str, list[Any]] = {}
-        self.vectors: bytearray | codec.Buffer = b""
+        # Each field as it was decoded, with the matrix that its vectors are views of.
+        self.values: dict[str, tuple[list[Any], bytearray | None]] = {}
+
+    @property
+    def row_bytes(self) -> int:
+        return self.batch.nbytes // self.batch.size
 
     def load(self, name: str) -> None:
-        data = self.batch.columns.get(name)
-        if data is None or name in self.values:
+        if name in self.values:
             return
-        if name == "embedding" and data[:4] == _MATRIX:
-            self.vectors = copy = bytearray(data)
-            values = _rows(copy, self.batch.size)
+        batch, vectors = self.batch, None
+        if name in batch.columns and is_matrix(name, batch.columns[name]):
+            vectors = bytearray(batch.columns[name])
+            values = list(matrix_in(vectors, batch.size))
         else:
-            values = self.batch.column(name)
-        self.values[name] = values
-        deque(map(dict.setdefault, self.dicts, repeat(name), values), maxlen=0)
+            values = batch.column(name)
+        deque(map(dict.setdefault, self.dicts, repeat(name), values), 0)
+        # Last, because an executor's other threads may be reading the same field.
+        self.values[name] = values, vectors
 
     def is_whole(self, docs: Sequence[Document]) -> bool:
-        return len(docs) == len(self.dicts) and all(map(is_, map(vars, docs), self.dicts))
+        dicts = self.dicts
+        return len(docs) == len(dicts) and all(map(is_, [doc.__dict__ for doc in docs], dicts))
 
-    def repacked(self, docs: Sequence[Document]) -> Batch:
+    def touched(self) -> set[str]:
+        """The attributes that any of the documents has read or set."""
+        return _NO_NAMES.union(*self.dicts)
+
+    def repacked(self, touched: set[str]) -> Batch:
+        """All the documents as they are now."""
         batch = self.batch
-        names = [name for name in set[str]().union(*self.dicts) if not self._is_as_read(name)]
-        if not names:
+        columns, children = batch.columns, batch.children
+        for name in touched:
+            if name == "outcome":
+                continue
+            # A field that every document has set need not be decoded first.
+            try:
+                values = [fields[name] for fields in self.dicts]
+            except KeyError:
+                if name in batch.columns:
+                    self.load(name)
+                values = _values(name, self.dicts)
+            if self._is_as_read(name, values):
+                continue
+            if columns is batch.columns:
+                columns, children = columns.copy(), children.copy()
+            old = columns.pop(name, None)
+            children.pop(name, None)
+            _put(name, values, columns, children)
+            if old and name in columns and same_bytes(columns[name], old):
+                columns[name] = old
+        if _same_items(columns, batch.columns) and _same_items(children, batch.children):
             return batch
-        columns, children = dict(batch.columns), dict(batch.children)
-        for name in names:
-            _put(name, docs, columns, children)
-            if name in columns and _same_bytes(columns[name], batch.columns.get(name, b"")):
-                columns[name] = batch.columns[name]
-        return Batch(batch.size, columns, children)
+        return _sealed(batch.size, columns, children)
 
-    def _is_as_read(self, name: str) -> bool:
-        if name not in self.values or not (name in _IMMUTABLE or name == "embedding"):
+    def _is_as_read(self, name: str, values: list[Any]) -> bool:
+        if name in _OPAQUE or name not in self.values:
             return False
+        read, vectors = self.values[name]
         # Vectors may have been changed in place, and ragged ones have no copy to compare.
-        if name == "embedding" and (not self.vectors or self.vectors != self.batch.columns[name]):
+        if name == "embedding" and vectors != self.batch.columns.get(name):
             return False
-        return all(map(is_, map(dict.get, self.dicts, repeat(name)), self.values[name]))
+        return all(map(is_, values, read))
 
 
-def _same_bytes(a: codec.Buffer, b: codec.Buffer) -> bool:
-    return len(a) == len(b) and bytes(a) == bytes(b)
+def columns_of(docs: Sequence[Document]) -> dict[str, list[Any]]:
+    """Every document's value of each field that any has. Unset ones share one empty value."""
+    for source in {doc._columns for doc in docs}:
+        if type(source) is Unpacked:
+            for name in source.batch.columns:
+                source.load(name)
+    dicts = [doc.__dict__ for doc in docs]
+    return {name: _values(name, dicts) for name in _NO_NAMES.union(*dicts) if name != "outcome"}
 
 
-def _rows(data: bytearray, count: int) -> list[Any]:
-    return list(np.ndarray((count, (len(data) - 4) // 4 // count), np.float32, data, 4))
+def _values(name: str, dicts: list[dict[str, Any]]) -> list[Any]:
+    return list(map(dict.get, dicts, repeat(name), repeat(FIELDS.get(name))))
+
+
+def same_bytes(a: codec.Buffer, b: codec.Buffer) -> bool:
+    # Memory views compare byte by byte in a slow loop; a copy and memcmp is far quicker.
+    return a is b or (len(a) == len(b) and bytes(a) == bytes(b))
+
+
+def _same_items(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    return a is b or (len(a) == len(b) and all(map(is_, a.values(), map(b.get, a))))
+
+
+def _sealed(size: int, columns: dict[str, codec.Buffer], children: dict[str, Batch]) -> Batch:
+    # With a byte or more for each document, a damaged size is found before it is allocated.
+    if not columns and size > 1:
+        columns = {"id": codec.dumps([""] * size)}
+    return Batch(size, columns, children)
 
 
 def _put(
-    name: str,
-    docs: Sequence[Document],
-    columns: dict[str, codec.Buffer],
-    children: dict[str, Batch],
+    name: str, given: list[Any], columns: dict[str, codec.Buffer], children: dict[str, Batch]
 ) -> None:
-    if name not in FIELDS:
-        if name == "outcome":
-            return
-        raise AttributeError(f"a Document has no field `{name}`. {suggest(name, FIELDS)}")
-    values = list(map(attrgetter(name), docs))
-    columns.pop(name, None)
-    children.pop(name, None)
-    kinds = set(map(type, values))
-    if kinds == {type(None)}:
+    if (values := checked(name, given)) is None:
         return
-    if name == "embedding":
-        columns[name] = _pack_vectors(values)
-    elif name == "blob":
-        _require(name, kinds, (bytes, bytearray, memoryview, np.ndarray), "bytes or an array")
-        columns[name] = codec.dumps(values)
-    else:
-        empty = FIELDS[name]
-        if kinds != {type(empty)}:
-            values = _conform(name, values, kinds)
-        if values.count(empty) == len(values):
-            return
-        if name in _NESTED:
-            nested = list(chain.from_iterable(values))
-            _require(name, set(map(type, nested)), (Document,), "a list of Documents")
-            children[name] = Batch.of(nested)
-            values = list(map(len, values))
-        columns[name] = codec.dumps(values)
-
-
-def _conform(name: str, values: list[Any], kinds: set[type]) -> list[Any]:
-    empty = FIELDS[name]
-    kind = type(empty)
-    near: dict[str, tuple[type, ...]] = {"score": (int, np.number), "id": (int,)}
-    _require(name, kinds, (kind, *near.get(name, ())), f"a {kind.__name__}")
-    return [empty if value is None else kind(value) for value in values]
-
-
-def _require(name: str, kinds: set[type], allowed: tuple[type, ...], wanted: str) -> None:
-    for kind in kinds:
-        if kind is not type(None) and not issubclass(kind, allowed):
-            raise TypeError(f"`{name}` must be {wanted}, but it holds a {kind.__name__}")
-
-
-def _pack_vectors(values: list[Any]) -> bytes:
-    """Four bytes that tell one matrix from a ragged list, then the data."""
-    try:
-        matrix = np.array(values, np.float32)
-        if matrix.ndim == 2 and matrix.size:
-            return b"".join((_MATRIX, matrix.data))
-    except ValueError:
-        pass
-    vectors = [None if value is None else np.asarray(value, np.float32) for value in values]
-    for vector in vectors:
-        if vector is not None and (vector.ndim != 1 or not vector.size):
-            raise ValueError(f"`embedding` must be a flat vector, but has shape {vector.shape}")
-    return _RAGGED + codec.dumps(vectors)
+    if name in _NESTED:
+        nested = list(chain.from_iterable(values))
+        require(name, set(map(type, nested)), (Document,), "a list of Documents")
+        children[name] = Batch.of(nested)
+        values = list(map(len, values))
+    columns[name] = pack_vectors(values) if name == "embedding" else codec.dumps(values)

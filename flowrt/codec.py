@@ -12,10 +12,21 @@ import numpy as np
 Buffer = bytes | memoryview
 
 _ARRAY = 1
+_PACKER_BYTES = 256 << 10
+# Making a packer costs more than packing a small value. Each serves one call at a time.
+_idle_packers: list[msgpack.Packer] = []
 
 
 def dumps(value: object) -> bytes:
-    return msgpack.packb(value, default=_simplify)
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(default=_simplify, buf_size=_PACKER_BYTES)
+    data: bytes = packer.pack(value)
+    # A packer's buffer never shrinks.
+    if len(data) <= _PACKER_BYTES:
+        _idle_packers.append(packer)
+    return data
 
 
 def loads(data: Buffer) -> Any:

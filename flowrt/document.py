@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -36,6 +37,9 @@ FIELDS: dict[str, Any] = {
     "version": 0,
     "digest": b"",
 }
+# The fields whose empty value each document needs its own copy of.
+MUTABLE = frozenset(name for name, empty in FIELDS.items() if isinstance(empty, dict | list))
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Outcome(NamedTuple):
@@ -58,7 +62,8 @@ class Outcome(NamedTuple):
 class Columns(Protocol):
     """The batch that a received document is a row of."""
 
-    row_bytes: int
+    @property
+    def row_bytes(self) -> int: ...
 
     def load(self, name: str) -> None:
         """Decode a field into each of its documents that has no value for it yet."""
@@ -113,34 +118,36 @@ class Document:
         digest: bytes = b"",
     ) -> None:
         self._columns = None
-        self.id = "" if id is None else str(id)
-        self.text = text
+        # Setting an attribute takes a slow path, because of the stand-ins on the class.
+        fields = self.__dict__
+        fields["id"] = id if type(id) is str else "" if id is None else str(id)
+        fields["text"] = text
         if collection != DEFAULT_COLLECTION:
-            self.collection = collection
+            fields["collection"] = collection
         if blob is not None:
-            self.blob = blob
+            fields["blob"] = blob
         if uri:
-            self.uri = uri
+            fields["uri"] = uri
         if mime_type:
-            self.mime_type = mime_type
+            fields["mime_type"] = mime_type
         if tags is not None:
-            self.tags = tags
+            fields["tags"] = tags
         if embedding is not None:
-            self.embedding = np.asarray(embedding, np.float32)
+            fields["embedding"] = np.asarray(embedding, _FLOAT32)
         if chunks is not None:
-            self.chunks = chunks
+            fields["chunks"] = chunks
         if matches is not None:
-            self.matches = matches
+            fields["matches"] = matches
         if score:
-            self.score = score
+            fields["score"] = score
         if parent_id:
-            self.parent_id = parent_id
+            fields["parent_id"] = parent_id
         if parameters is not None:
-            self.parameters = parameters
+            fields["parameters"] = parameters
         if version:
-            self.version = version
+            fields["version"] = version
         if digest:
-            self.digest = digest
+            fields["digest"] = digest
 
     @property
     def key(self) -> Key:
@@ -196,19 +203,24 @@ class Document:
 class _UnsetField:
     """Stands in for a field until the instance has a value of its own."""
 
+    __slots__ = ("empty", "is_mutable", "name")
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.empty = FIELDS[name]
-        self.is_mutable = isinstance(self.empty, dict | list)
+        self.is_mutable = name in MUTABLE
 
     def __get__(self, doc: Document | None, owner: type) -> Any:
         if doc is None:
             return self
-        if doc._columns is not None:
-            doc._columns.load(self.name)
+        name = self.name
+        if (columns := doc._columns) is not None:
+            columns.load(name)
+            if name in (fields := doc.__dict__):
+                return fields[name]
         if self.is_mutable:
-            return doc.__dict__.setdefault(self.name, self.empty.copy())
-        return doc.__dict__.get(self.name, self.empty)
+            return doc.__dict__.setdefault(name, self.empty.copy())
+        return self.empty
 
 
 for _name in FIELDS:
@@ -221,23 +233,29 @@ def as_document(doc: object) -> Document:
     return doc
 
 
+def owners(collections: Iterable[str], ids: Iterable[str], shards: int) -> list[int]:
+    """The shard that holds each key. Stored workspaces depend on this hash."""
+    digest = xxhash.xxh3_64_intdigest
+    return [digest(f"{name}\0{id}".encode()) % shards for name, id in zip(collections, ids)]
+
+
 def owner(key: Key, shards: int) -> int:
-    """The shard that holds a key. Stored workspaces depend on this hash."""
-    return xxhash.xxh3_64_intdigest(f"{key[0]}\0{key[1]}".encode()) % shards
+    return owners(key[:1], key[1:], shards)[0]
 
 
 def weigh(doc: Document) -> int:
     """Roughly the bytes that a document takes, found without encoding or decoding it."""
-    fields = doc.__dict__
+    fields, size = doc.__dict__, 100
     try:
-        size = 100 + len(fields.get("text") or "")
-        if (blob := fields.get("blob")) is not None:
+        if "text" in fields and (text := fields["text"]):
+            size += len(text)
+        if "blob" in fields and (blob := fields["blob"]) is not None:
             size += getattr(blob, "nbytes", None) or len(blob)
-        if (embedding := fields.get("embedding")) is not None:
+        if "embedding" in fields and (embedding := fields["embedding"]) is not None:
             size += 4 * len(embedding)
-        if tags := fields.get("tags"):
+        if "tags" in fields and (tags := fields["tags"]):
             size += sum([len(tag) if type(tag) is str else 16 for tag in tags.values()])
-        if chunks := fields.get("chunks"):
+        if "chunks" in fields and (chunks := fields["chunks"]):
             size += sum(map(weigh, chunks))
     except (TypeError, AttributeError):
         # A field of the wrong type, which packing will name.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flowrt import codec
-from flowrt.batch import Batch
+from flowrt.batch import Batch, same_bytes
 from flowrt.document import FIELDS, Document, Key
 from flowrt.filters import in_order, sort_value
 from flowrt.query import Query
@@ -70,14 +70,9 @@ def _changed_fields(base: Batch, parts: Sequence[Batch]) -> list[str]:
 
 
 def _same_field(a: Batch, b: Batch, name: str) -> bool:
-    if _bytes(a, name) != _bytes(b, name):
+    if not same_bytes(a.columns.get(name, b""), b.columns.get(name, b"")):
         return False
     return name not in a.children or _same_batch(a.children[name], b.children[name])
-
-
-def _bytes(batch: Batch, name: str) -> bytes:
-    # Memory views compare byte by byte in a slow loop; a copy and memcmp is far quicker.
-    return bytes(batch.columns.get(name, b""))
 
 
 def _same_batch(a: Batch, b: Batch) -> bool:

@@ -1,9 +1,10 @@
 """Where each request's documents are: queued, held by a worker, or kept for a join."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from flowrt.document import Outcome, owner
+from flowrt.document import Outcome, owners
 from flowrt.errors import describe
 from flowrt.merge import merge
 from flowrt.routing.lane import Lane, PodStats
@@ -54,9 +55,10 @@ class Traffic:
             self.put(self.lanes[stage.pool, stage.shard], Parcel(request, index, piece, self.now))
             return
         shards = self.lanes[stage.pool, 0].pool.shards
-        groups: dict[int, list[int]] = {}
-        for row, key in enumerate(zip(piece.batch.column("collection"), piece.batch.column("id"))):
-            groups.setdefault(owner(key, shards), []).append(row)
+        groups: dict[int, list[int]] = defaultdict(list)
+        column = piece.batch.column
+        for row, shard in enumerate(owners(column("collection"), column("id"), shards)):
+            groups[shard].append(row)
         pieces = piece.split(list(groups.values())) if len(groups) > 1 else [piece]
         for shard, part in zip(groups, pieces):
             self.put(self.lanes[stage.pool, shard], Parcel(request, index, part, self.now))
@@ -119,7 +121,9 @@ class Traffic:
 
     def _open_barrier(self, request: Request, index: int) -> None:
         stage = request.plan.stages[index]
-        rows = [row for row in range(request.batch.size) if row not in request.outcomes]
+        rows: Sequence[int] = range(request.batch.size)
+        if request.outcomes:
+            rows = [row for row in rows if row not in request.outcomes]
         if not rows:
             return
         inputs = [piece for need in stage.needs for piece in request.outputs[need]]

@@ -3,10 +3,9 @@
 import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from time import monotonic
 
-from flowrt.batch import Batch
+from flowrt.batch import Batch, Unpacked
 from flowrt.document import REDO, Document, weigh
 from flowrt.errors import FatalError, FlowrtError, PermanentError, TransientError, WorkspaceError
 from flowrt.executor import Called, Context, Encoder, Executor, leaves
@@ -25,6 +24,9 @@ _TRIVIAL_SECONDS = 20e-6
 # Texts are sorted by length across this many calls.
 _SORTED_CALLS = 8
 _WRITES = ("index", "delete")
+
+# The documents of one batch, and the record of what they read and change.
+Group = tuple[list[Document], Unpacked]
 
 
 class _Slice:
@@ -83,12 +85,12 @@ class Runner:
             return self.pack(call, groups, end.value)
         raise AssertionError("a plain executor's task waited")
 
-    def pack(self, call: str, groups: list[list[Document]], done: int) -> list[Part]:
+    def pack(self, call: str, groups: list[Group], done: int) -> list[Part]:
         parts = []
-        for group in groups:
+        for docs, source in groups:
             if done > 0:
-                parts.append(self._part(call, group[:done], returns=call not in _WRITES))
-            done -= len(group)
+                parts.append(self._part(call, docs[:done], source))
+            done -= len(docs)
         return parts
 
     def close(self) -> None:
@@ -195,17 +197,22 @@ class Runner:
                 if not doc.chunks and not doc.outcome:
                     doc.drop("every chunk was dropped")
 
-    def _part(self, call: str, docs: list[Document], returns: bool) -> Part:
-        outcomes = {row: doc.outcome for row, doc in enumerate(docs) if doc.outcome}
-        passed = [doc for doc in docs if not doc.outcome] if outcomes else docs
-        if not returns or not passed:
+    def _part(self, call: str, docs: list[Document], source: Unpacked) -> Part:
+        touched, passed, outcomes = source.touched(), docs, {}
+        if "outcome" in touched:
+            outcomes = {row: doc.outcome for row, doc in enumerate(docs) if doc.outcome}
+            passed = [doc for doc in docs if not doc.outcome]
+        if call in _WRITES or not passed:
             return Part(len(docs), None, outcomes)
-        for doc in passed:
-            if "chunks" in doc.__dict__:
+        if "chunks" in touched:
+            for doc in passed:
                 _name_chunks(doc)
-            if self._sorts and call == "search":
+        if self._sorts and call == "search":
+            for doc in passed:
                 keep_best(doc)
-        return Part(len(docs), Batch.of(passed), outcomes)
+            touched = source.touched()
+        is_whole = len(passed) == source.batch.size
+        return Part(len(docs), source.repacked(touched) if is_whole else Batch.of(passed), outcomes)
 
     def explain(self, error: Exception) -> None:
         """Print the traceback of a bug in an executor, once for each line that raises."""
@@ -221,10 +228,13 @@ class Runner:
                 traceback.print_exception(type(error), error, trace)
 
 
-def unpack(batches: Sequence[Batch]) -> tuple[list[list[Document]], list[Document]]:
+def unpack(batches: Sequence[Batch]) -> tuple[list[Group], list[Document]]:
     """The documents of each batch, and of all together."""
-    groups = [batch.documents() for batch in batches]
-    return groups, groups[0] if len(groups) == 1 else list(chain.from_iterable(groups))
+    groups, docs = [], []
+    for batch in batches:
+        groups.append(group := batch.unpack())
+        docs += group[0]
+    return groups, docs
 
 
 def _has_own_calls(cls: type[Encoder]) -> bool:
@@ -232,7 +242,7 @@ def _has_own_calls(cls: type[Encoder]) -> bool:
 
 
 def _name_chunks(doc: Document) -> None:
-    for number, chunk in enumerate(doc.chunks or ()):
+    for number, chunk in enumerate(doc.__dict__.get("chunks") or ()):
         if isinstance(chunk, Document) and chunk._columns is None:
             # A chunk that was copied from its document has that document's id.
             if chunk.id in ("", doc.id):

@@ -1,0 +1,74 @@
+"""One field of many documents as one buffer: a matrix for vectors, else a MessagePack list."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrt import codec
+from flowrt.document import FIELDS
+from flowrt.errors import suggest
+
+# The first four bytes of an `embedding` column tell one matrix from a ragged list.
+_MATRIX, _RAGGED = b"\1\0\0\0", bytes(4)
+_FLOAT32 = np.dtype(np.float32)
+_KINDS = {name: {type(empty)} for name, empty in FIELDS.items()}
+_NEAR: dict[str, tuple[type, ...]] = {"score": (int, np.number), "id": (int,)}
+
+
+def checked(name: str, values: list[Any]) -> list[Any] | None:
+    """The values in their field's type, or None if they are all empty."""
+    if name not in FIELDS:
+        raise AttributeError(f"a Document has no field `{name}`. {suggest(name, FIELDS)}")
+    empty, kinds = FIELDS[name], set(map(type, values))
+    if empty is None:
+        if name == "blob":
+            require(name, kinds, (bytes, bytearray, memoryview, np.ndarray), "bytes or an array")
+        return None if kinds <= _KINDS[name] else values
+    if kinds != _KINDS[name]:
+        kind = type(empty)
+        require(name, kinds, (kind, *_NEAR.get(name, ())), f"a {kind.__name__}")
+        values = [empty if value is None else kind(value) for value in values]
+    return values if values and (values[0] != empty or values.count(empty) < len(values)) else None
+
+
+def require(name: str, kinds: set[type], allowed: tuple[type, ...], wanted: str) -> None:
+    for kind in kinds:
+        if kind is not type(None) and not issubclass(kind, allowed):
+            raise TypeError(f"`{name}` must be {wanted}, but it holds a {kind.__name__}")
+
+
+def pack_vectors(values: Sequence[Any] | NDArray[np.float32]) -> bytes:
+    try:
+        matrix = np.asarray(values, _FLOAT32, "C")
+        if matrix.ndim == 2 and matrix.size:
+            return b"".join((_MATRIX, matrix.data))
+    except ValueError:
+        pass
+    vectors = [None if value is None else np.asarray(value, _FLOAT32) for value in values]
+    for vector in vectors:
+        if vector is not None and (vector.ndim != 1 or not vector.size):
+            raise ValueError(f"`embedding` must be a flat vector, but has shape {vector.shape}")
+    return _RAGGED + codec.dumps(vectors)
+
+
+def is_matrix(name: str, data: codec.Buffer) -> bool:
+    return name == "embedding" and data[0] == 1
+
+
+def matrix_in(data: codec.Buffer | bytearray, size: int) -> NDArray[np.float32]:
+    """A view, which can be changed if `data` can."""
+    width, rest = divmod(len(data) - 4, 4 * size)
+    if rest or width < 1:
+        raise ValueError(f"a damaged batch: {len(data)} bytes are not {size} vectors")
+    return np.ndarray((size, width), _FLOAT32, data, 4)
+
+
+def unpack(name: str, data: codec.Buffer, size: int) -> list[Any]:
+    if is_matrix(name, data):
+        return list(matrix_in(bytearray(data), size))
+    values = codec.loads(data[4:] if name == "embedding" else data)
+    if type(values) is not list or len(values) != size:
+        raise ValueError(f"a damaged batch: `{name}` does not hold {size} values")
+    return values
