@@ -38,7 +38,7 @@ class Batch:
         if children:
             for child in children.values():
                 nbytes += child.nbytes
-        self.nbytes = nbytes
+        self.nbytes: int = nbytes
 
     @staticmethod
     def of(docs: Sequence[Document]) -> Batch:
@@ -168,7 +168,7 @@ class Unpacked:
         self.batch = batch
         self.dicts = dicts
         # Each field as it was decoded, with the matrix that its vectors are views of.
-        self.values: dict[str, tuple[list[Any], bytearray | None]] = {}
+        self.values: dict[str, tuple[list[Any], object]] = {}
 
     @property
     def row_bytes(self) -> int:

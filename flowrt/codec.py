@@ -12,6 +12,7 @@ import numpy as np
 Buffer = bytes | memoryview
 
 _ARRAY = 1
+# The buffer that a packer starts with.
 _PACKER_BYTES = 256 << 10
 # Making a packer costs more than packing a small value. Each serves one call at a time.
 _idle_packers: list[msgpack.Packer] = []
@@ -21,7 +22,7 @@ def dumps(value: object) -> bytes:
     try:
         packer = _idle_packers.pop()
     except IndexError:
-        packer = msgpack.Packer(default=_simplify, buf_size=_PACKER_BYTES)
+        packer = msgpack.Packer(default=_simplify)
     data: bytes = packer.pack(value)
     # A packer's buffer never shrinks.
     if len(data) <= _PACKER_BYTES:

@@ -325,22 +325,25 @@ class Core:
                 reason = f"timed out after {pool.timeout:g} s (the pod's `timeout`)"
             else:
                 reason = f"was not ready after {pool.timeout_ready:g} s (the pod's `timeout_ready`)"
-            self._replace(worker, reason, timed_out=True)
+            self._replace(worker, reason, timed_out=True, blameless=False)
 
     def _on_lost(self, event: ev.Lost) -> None:
         if worker := self.workers.get(event.worker):
-            self._replace(worker, event.reason, timed_out=False)
+            self._replace(worker, event.reason, timed_out=False, blameless=event.blameless)
 
-    def _replace(self, worker: Worker, reason: str, timed_out: bool) -> None:
+    def _replace(self, worker: Worker, reason: str, timed_out: bool, blameless: bool) -> None:
         lane, rows = worker.lane, worker.rows
         self._crew.dismiss(worker)
         if not self.error:
             log = self._last_output(worker.id)
             story = f"{reason}\nIts last output:\n{log}" if log else reason
-            if error := self._crew.succeed(worker, story, timed_out, self._now):
+            if error := self._crew.succeed(worker, story, timed_out, blameless, self._now):
                 self._halt(error)
         parcels = [parcel for task in worker.tasks.values() for parcel in task.parcels]
         for parcel in parcels:
+            if blameless:
+                self.traffic.requeue(lane, parcel)
+                continue
             parcel.lone_crashes += rows == 1
             # One crash may be somebody's `kill`, so a document gets a second chance.
             if rows == 1 and (timed_out or parcel.lone_crashes > 1):

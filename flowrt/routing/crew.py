@@ -47,10 +47,12 @@ class Crew:
         lane.stats.running -= worker.rows
         self._out.append(ev.Kill(worker.id))
 
-    def succeed(self, worker: Worker, story: str, timed_out: bool, now: float) -> RunError | None:
+    def succeed(
+        self, worker: Worker, story: str, timed_out: bool, blameless: bool, now: float
+    ) -> RunError | None:
         """Start a dismissed worker's successor, or say why there is no point."""
         lane, name = worker.lane, worker.lane.pool.name
-        lane.deaths_in_a_row += not _is_excused(worker)
+        lane.deaths_in_a_row += not (blameless or _is_excused(worker))
         failed_starts = 0 if worker.ready else worker.failed_starts + 1
         if failed_starts >= (1 if timed_out else MAX_FAILED_STARTS):
             return RunError(f"{name} cannot start: its worker {story}")

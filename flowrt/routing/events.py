@@ -68,10 +68,11 @@ class Raised:
 
 @dataclass(slots=True)
 class Lost:
-    """A worker exited or broke a limit."""
+    """A worker exited or broke a limit. It is `blameless` if its host or connection was lost."""
 
     worker: int
     reason: str
+    blameless: bool = False
 
 
 @dataclass(slots=True)

@@ -256,7 +256,7 @@ class Gateway:
             worker_log.finish()
             if news.worker in self.core.workers and not self.core.error:
                 log.info("%s: the worker %s", worker_log.name, news.reason)
-            self._handle(ev.Lost(news.worker, news.reason))
+            self._handle(ev.Lost(news.worker, news.reason, news.blameless))
             del self._logs[news.worker]
         if self._launcher.fileno() != polled:
             self._poller.unregister(polled)

@@ -83,3 +83,13 @@ def test_an_idle_flow_needs_no_ticks():
     assert core.needs_ticks
     done(core, send, 1)
     assert not core.needs_ticks
+
+
+@pytest.mark.parametrize("size", [1, 40])
+def test_losing_a_host_again_and_again_blames_no_document_and_no_pod(size):
+    core = started()
+    [send] = submit(core, size)
+    for _ in range(300):
+        _, spawn = core.handle(ev.Lost(send.worker, "lost its node", blameless=True), 0)
+        [send] = core.handle(ev.Ready(spawn.worker), 0)
+        assert send.batches[0].size == size
