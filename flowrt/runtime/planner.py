@@ -3,17 +3,16 @@
 import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from flowrt.executor import Encoder
+from flowrt.executor import MAX_AUTO_REPLICAS, Encoder
 from flowrt.routing.plan import Plan, Pool, Stage
 from flowrt.spec.model import GATEWAY, FlowSpec, PodSpec
 from flowrt.spec.schema import DEFAULT_CONCURRENCY
 from flowrt.store.indexer import Indexer
 
-MAX_AUTO_REPLICAS = 16
 WRITE_BATCH_WAIT = 0.2
 CACHE_FOLDER = ".flowrt-cache"
 # A request stays in flight until its slowest document is done, so the window holds this many
@@ -32,11 +31,15 @@ def is_encoder(pod: PodSpec) -> bool:
     return pod.executor is not None and issubclass(pod.executor.cls, Encoder)
 
 
-def pool_of(pod: PodSpec, cores: int, stored_shards: Mapping[str, int]) -> Pool:
+def pool_of(
+    pod: PodSpec, cores: int, stored_shards: Mapping[str, int], auto: int | None = None
+) -> Pool:
+    """`auto` is what a cluster makes of `replicas: auto`."""
     assert pod.executor
     cls, options = pod.executor.cls, pod.options
     shards = options.shards or stored_shards.get(pod.name, 1)
-    replicas = min(cores, MAX_AUTO_REPLICAS) if options.replicas == "auto" else options.replicas
+    sizing = cls.sizing(pod.executor.recipe.arguments, cores, options.read_only)
+    replicas = auto or sizing.replicas if options.replicas == "auto" else options.replicas
     if not pod.broadcasts:
         shards, replicas = 1, shards * replicas
     writes = pod.stateful and not options.read_only
@@ -49,7 +52,7 @@ def pool_of(pod: PodSpec, cores: int, stored_shards: Mapping[str, int]) -> Pool:
             pod.name,
             shards,
             replicas,
-            batch_size=options.batch_size or cls.default_batch_size,
+            batch_size=options.batch_size or sizing.batch_size,
             batch_wait=WRITE_BATCH_WAIT * writes
             if options.batch_wait is None
             else options.batch_wait,
@@ -99,7 +102,7 @@ def settings_of(spec: FlowSpec, pod: PodSpec, pool: Pool) -> dict[str, Any]:
 
 
 def prefetch_of(spec: FlowSpec, pools: Mapping[str, Pool]) -> int:
-    """The flow's `prefetch`. Unless the user set it, wide enough to keep `async` pods busy."""
+    """The flow's `prefetch`. Unless the user set it, wide enough to keep every pod busy."""
     options = spec.options
     if "prefetch" in options.model_fields_set:
         return options.prefetch
@@ -110,6 +113,9 @@ def prefetch_of(spec: FlowSpec, pools: Mapping[str, Pool]) -> int:
             tasks = pool.concurrency * pool.shards * pool.replicas
             rows = tasks * max(2 * pool.batch_size, _WINDOW_SLACK)
             wanted.append(math.ceil(rows / options.request_size))
+        elif pod.executor and not pod.stateful and pools[pod.name].replicas > MAX_AUTO_REPLICAS:
+            rows = 2 * pools[pod.name].replicas * pools[pod.name].batch_size
+            wanted.append(math.ceil(rows / options.request_size))
     return max(wanted)
 
 
@@ -118,7 +124,7 @@ class Planner:
 
     With `look_up`, indexers are first asked for what they know: in a write, the vectors that
     need no encoding; in a search, the statistics that span shards. Documents of `collection`
-    pass by the pods that belong to other inputs.
+    pass by the pods that belong to other inputs. The pods in `away` have workers on other hosts.
     """
 
     def __init__(
@@ -128,8 +134,9 @@ class Planner:
         operation: Operation,
         look_up: bool,
         collection: str = "",
+        away: Collection[str] = (),
     ) -> None:
-        self.collection = collection
+        self.collection, self.away = collection, away
         self.spec, self.pools, self.operation, self.look_up = spec, pools, operation, look_up
         self.stages = [Stage(GATEWAY)]
         self.outside_writers: list[int] = []
@@ -158,7 +165,9 @@ class Planner:
             if self.look_up and _offers(pod, "survey") and self.pools[pod.name].shards > 1:
                 source = self._broadcast(pod, source, "survey", counted=False)
             followers = [each for each in self.spec.pods if pod.name in each.needs]
-            ranker = followers[0].executor if len(followers) == 1 else None
+            # A ranker reads a shard's files, so it takes whole matches from another host.
+            is_near = len(followers) == 1 and not {pod.name, followers[0].name} & {*self.away}
+            ranker = followers[0].executor if is_near else None
             if _offers(pod, "propose") and ranker and hasattr(ranker.cls, "asks"):
                 # The ranker takes bare candidates, and reads only those that it keeps.
                 return self._broadcast(pod, source, ranker.cls.asks(ranker.recipe.arguments))

@@ -105,7 +105,9 @@ class PodOptions(PodDefaults):
         "Parts into which a stateful pod's data is split. By default the workspace's count, "
         "or 1. On a stateless pod it means replicas.",
     )
-    replicas: Count | Literal["auto"] = key(1, "Workers per shard; `auto` is one per core.")
+    replicas: Count | Literal["auto"] = key(
+        1, "Workers per shard. `auto` is one per core, or what the executor asks for."
+    )
     polling: Polling = key(
         "ANY",
         "`ANY`: one idle worker takes a document. `ALL` or `ALL_ASYNC`: every shard does, and "
