@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any
 
 import zmq
+import zmq.backend
 
 from flowrt.document import Outcome
 from flowrt.errors import FlowrtError, RunError, WorkspaceError
@@ -21,17 +22,22 @@ from flowrt.runtime.launcher import Exit, Launcher, Output
 from flowrt.runtime.worker import Setup
 from flowrt.runtime.worker_logs import WorkerLog
 from flowrt.transport import frames
-from flowrt.transport.sockets import GatewayEnd
+from flowrt.transport.sockets import GatewayEnd, Message
 
 log = logging.getLogger("flowrt")
 
 TICK_SECONDS = 0.02
+_TICK_MS = round(TICK_SECONDS * 1000)
 MEMORY_CHECK_SECONDS = 0.1
 # A longer gap between events means that nothing could run: the machine was paused, or the log
 # was blocked. The rest of it counts against no deadline.
 MAX_GAP_SECONDS = 1.0
 # How long executors get for `close()`.
 CLOSE_SECONDS = 10.0
+
+# zmq.Poller without its Python wrapper, which costs as much as the call.
+_poll: Any = zmq.backend.zmq_poll
+_READABLE = int(zmq.POLLIN)
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class Gateway:
         self._logs: dict[int, WorkerLog] = {}
         self._next_tick = self._next_memory_check = self._close_deadline = 0.0
         self._last_event, self._paused_seconds = monotonic(), 0.0
-        self._poller = zmq.Poller()
+        self._watch()
         self._thread = threading.Thread(target=self._run, name="flowrt-gateway", daemon=True)
         self._thread.start()
 
@@ -124,10 +130,8 @@ class Gateway:
 
     def _run(self) -> None:
         try:
-            for source in (self._end.socket, self._bell.fileno(), self._launcher.fileno()):
-                self._poller.register(source, zmq.POLLIN)
             while not self._stopping:
-                self._turn(TICK_SECONDS if self.core.needs_ticks else None)
+                self._turn(_TICK_MS if self.core.needs_ticks else -1)
             self._handle(ev.Halt(RunError("the flow is closed")))
             self._stop_workers()
         except Exception as error:
@@ -142,17 +146,22 @@ class Gateway:
             for each in (self._launcher, self._end, self._bell, self._bell_pull):
                 each.close()
 
-    def _turn(self, timeout: float | None) -> None:
-        for source, _ in self._poller.poll(None if timeout is None else round(timeout * 1000)):
+    def _watch(self) -> None:
+        # The socket comes first, since the others' handlers may take its messages.
+        sources = self._end.socket, self._bell.fileno(), self._launcher.fileno()
+        self._sources = [(source, _READABLE) for source in sources]
+
+    def _turn(self, timeout_ms: int) -> None:
+        for source, _ in _poll(self._sources, timeout_ms):
             if source is self._end.socket:
-                self._receive()
+                self._on_message(*self._end.receive())
             elif source == self._bell.fileno():
                 self._bell.recv(16)
                 self._rung = False
                 while self._inbox:
                     self._handle(self._inbox.popleft())
             else:
-                self._on_launcher_news(source)
+                self._on_launcher_news()
         if (now := monotonic()) >= self._next_tick:
             self._next_tick = now + TICK_SECONDS
             # Replies that wait unread, say after a pause of this process, are not late.
@@ -165,9 +174,9 @@ class Gateway:
     def _receive(self) -> None:
         # Bounded, so that a busy flow still meets its deadlines.
         for _ in range(64 + 4 * len(self.core.workers)):
-            if not (received := self._end.receive()):
+            if not _poll(self._sources[:1], 0):
                 return
-            self._on_message(received[0], *received[1])
+            self._on_message(*self._end.receive())
 
     def _handle(self, event: ev.Event) -> None:
         now = monotonic()
@@ -205,12 +214,15 @@ class Gateway:
         # For a worker that its launcher cannot reach, such as a thread.
         self._end.send(worker, (frames.STOP,))
 
-    def _on_message(self, number: int, header: list[Any], batches: list[Any]) -> None:
-        kind = header[0]
+    def _on_message(self, number: int, message: Message | frames.DamagedMessageError) -> None:
         if not (worker := self.core.workers.get(number)):
             self._end.send(number, (frames.STOP,))
             return
-        pool = worker.lane.pool.name
+        if isinstance(message, frames.DamagedMessageError):
+            self._handle(ev.Lost(number, f"sent {message}"))
+            return
+        header, batches = message
+        kind, pool = header[0], worker.lane.pool.name
         if kind == frames.DONE:
             _, task, seconds, embedded, ends = header
             if embedded and pool not in self._embedders:
@@ -228,7 +240,8 @@ class Gateway:
             setup = self._deployments[pool].setup
             place = {"shard": worker.lane.shard, "replica": worker.replica}
             setup = replace(setup, context=setup.context | place)
-            self._end.send(number, (frames.SETUP, vars(self._launcher.adapt(number, setup))))
+            offer = self._end.offer_mailbox(number) if header[1] else None
+            self._end.send(number, (frames.SETUP, vars(self._launcher.adapt(number, setup)), offer))
         elif kind == frames.READY:
             self._handle(ev.Ready(number))
         elif kind == frames.FATAL:
@@ -242,7 +255,7 @@ class Gateway:
         except FlowrtError as error:
             self._handle(ev.Halt(error))
 
-    def _on_launcher_news(self, polled: int) -> None:
+    def _on_launcher_news(self) -> None:
         for news in self._launcher.poll():
             if isinstance(news, Output):
                 self._logs[news.worker].feed(news.data)
@@ -258,9 +271,9 @@ class Gateway:
                 log.info("%s: the worker %s", worker_log.name, news.reason)
             self._handle(ev.Lost(news.worker, news.reason, news.blameless))
             del self._logs[news.worker]
-        if self._launcher.fileno() != polled:
-            self._poller.unregister(polled)
-            self._poller.register(self._launcher.fileno(), zmq.POLLIN)
+            self._end.forget(news.worker)
+        # A launcher that had to start anew has another descriptor.
+        self._watch()
 
     def _check_memory(self) -> None:
         for worker in list(self.core.workers.values()):
@@ -275,4 +288,4 @@ class Gateway:
             if not (idle and self._end.send(worker.id, (frames.STOP,))):
                 self._kill(worker.id)
         while self._logs and monotonic() < self._close_deadline:
-            self._turn(TICK_SECONDS)
+            self._turn(_TICK_MS)

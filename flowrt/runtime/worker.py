@@ -17,6 +17,7 @@ from flowrt.runtime.answers import give_up, send_done, send_error
 from flowrt.runtime.runner import Runner
 from flowrt.transport import frames
 from flowrt.transport.curve import Ticket
+from flowrt.transport.mailbox import Offer
 from flowrt.transport.sockets import WorkerEnd
 
 
@@ -39,11 +40,13 @@ class Worker:
 
     def run(self) -> None:
         with contextlib.closing(self.end):
-            self.end.send([frames.HELLO])
+            self.end.send([frames.HELLO, self.end.is_local])
             header, _ = self.end.receive()
             if header[0] != frames.SETUP:
                 return
             setup = Setup(**header[1])
+            if offer := header[2]:
+                self.end.accept_mailbox(Offer(*offer))
             try:
                 executor, context = self._build(setup)
                 if executor.is_async():

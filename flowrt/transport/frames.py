@@ -2,10 +2,12 @@
 
 A header is a list that starts with the message's kind:
 
-    worker -> gateway   HELLO | READY | ALIVE wait | FATAL message exit_status
+    worker -> gateway   HELLO is_local | READY | ALIVE wait | FATAL message exit_status
                         DONE task seconds embedded [[done, {row: outcome}], ...] + batches
                         RAISED task outcome
-    gateway -> worker   SETUP setup | TASK task call + batches | STOP
+    gateway -> worker   SETUP setup offer | TASK task call + batches | STOP
+
+A message that hands over a mailbox also says which of its large columns lie in there.
 """
 
 from collections.abc import Sequence
@@ -13,22 +15,47 @@ from typing import Any
 
 from flowrt import codec
 from flowrt.batch import Batch
+from flowrt.transport.mailbox import Mailbox
 
 HELLO, SETUP, READY, TASK, ALIVE, DONE, RAISED, FATAL, STOP = range(9)
 
 # Below this size a copy into the header is cheaper than a frame.
-_OWN_FRAME = 32 << 10
+_OWN_FRAME = 4 << 10
 
 
-def encode(header: Sequence[Any], batches: Sequence[Batch | None] = ()) -> list[codec.Buffer]:
+class DamagedMessageError(ValueError):
+    """Frames that `encode` cannot have made."""
+
+
+def encode(
+    header: Sequence[Any], batches: Sequence[Batch | None] = (), mailbox: Mailbox | None = None
+) -> list[codec.Buffer]:
     frames: list[codec.Buffer] = [b""]
-    frames[0] = codec.dumps([header, [batch and _flatten(batch, frames) for batch in batches]])
+    message = [header, [batch and _flatten(batch, frames) for batch in batches]]
+    if mailbox and mailbox.is_mine:
+        message.append(ends := mailbox.hand_over(frames[1:]))
+        del frames[1 : 1 + len(ends)]
+    frames[0] = codec.dumps(message)
     return frames
 
 
-def decode(frames: Sequence[codec.Buffer]) -> tuple[list[Any], list[Any]]:
-    header, batches = codec.loads(frames[0])
-    return header, [batch and _rebuild(batch, frames) for batch in batches]
+def decode(
+    frames: Sequence[codec.Buffer], mailbox: Mailbox | None = None
+) -> tuple[list[Any], list[Any]]:
+    try:
+        header, batches, *handed = codec.loads(frames[0])
+        if handed:
+            if not mailbox:
+                raise ValueError("there is no mailbox")
+            frames = [frames[0], *mailbox.take_over(*handed), *frames[1:]]
+        for at, flat in enumerate(batches):
+            if flat is not None:
+                batches[at] = _rebuild(flat, frames)
+        if type(header) is not list or type(batches) is not list:
+            raise ValueError("its header is not a list")
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise DamagedMessageError(f"a damaged message ({error})") from None
+    return header, batches
 
 
 def _flatten(batch: Batch, frames: list[codec.Buffer]) -> list[Any]:

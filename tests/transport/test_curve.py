@@ -40,7 +40,7 @@ def test_a_peer_without_the_key_is_refused(gateway, key):
             with contextlib.suppress(zmq.Again):
                 peer.send(b"hello", zmq.DONTWAIT)
             assert ended.poll(30_000)
-    assert end.receive() is None
+    assert not end.socket.poll(0)
 
 
 def test_a_ticket_shows_no_key(gateway):
