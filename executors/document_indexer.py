@@ -1,12 +1,17 @@
 """Stores whole documents, and fills them into the matches of a query."""
 
+from collections.abc import Iterable
 from itertools import repeat
+from typing import Any
 
 from flowrt import Document, codec
 from flowrt.analytics.indexer import TableIndexer
-from flowrt.batch import Batch
+from flowrt.batch import columns_of
+from flowrt.document import FIELDS
 from flowrt.store.compaction import MAX_SEGMENT_SIZE
 from flowrt.store.shard import Record
+
+_MEDIA = ("blob", "embedding", "chunks")
 
 
 def _media(blob: object, embedding: object, chunks: list[Document]) -> bytes | None:
@@ -32,10 +37,17 @@ class DocumentIndexer(TableIndexer):
 
     def records(self, docs: list[Document]) -> list[Record]:
         # By column, since reading each field of each document would take longer than storing it.
-        column = Batch.of(docs).column
-        # Chunks that came in with a document are part of it: no flow could make them again.
-        given = repeat([]) if self.context.upstream else column("chunks")
-        media = map(_media, column("blob"), column("embedding"), given)
+        found = columns_of(docs)
+
+        def column(name: str) -> Iterable[Any]:
+            return found.get(name) or repeat(FIELDS[name], len(docs))
+
+        if self.context.upstream:
+            # Only chunks that came in with a document are part of it: no flow could make them.
+            found.pop("chunks", None)
+        media: Iterable[bytes | None] = repeat(None)
+        if found.keys() & _MEDIA:
+            media = map(_media, *map(column, _MEDIA))
         keys = map(column, ("version", "collection", "id"))
         texts = map(column, ("uri", "mime_type", "text"))
         rows = zip(*keys, repeat(()), map(codec.dumps, column("tags")), *texts, media)

@@ -172,9 +172,7 @@ class Flow:
                 ledger = Ledger(self.workspace, write=True)
                 self._binding.callback(ledger.close)
                 self._has_vectors_to_reuse = not ledger.is_empty()
-                self._writer = Writer(
-                    ledger, gateway, self._write_plan, self.shape, self.spec.routed
-                )
+                self._writer = Writer(ledger, gateway, self._write_plan, self.shape, self.spec)
             return self._writer
 
     def _write_plan(self, operation: Operation, redo: bool, route: str) -> Plan | None:

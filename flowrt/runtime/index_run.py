@@ -17,8 +17,8 @@ from flowrt.errors import FlowrtError, RunError
 from flowrt.routing.lane import PodStats
 from flowrt.routing.window import Window
 from flowrt.runtime.streams import in_requests
-from flowrt.runtime.writer import Submission, Writer
-from flowrt.runtime.writes import Write
+from flowrt.runtime.writer import Writer
+from flowrt.runtime.writes import Submission, Write, Writes
 
 # How long an interrupted run waits for the documents in flight.
 GRACE_SECONDS = 5.0
@@ -126,7 +126,7 @@ class IndexRun:
         for group, size in in_requests(writes, request_size, lambda: limit, _weigh):
             yield from self._until(partial(self._window.admits, size))
             self._check_budget()
-            submission = Submission(group, self._done, runs.redo)
+            submission = Submission(Writes.of(group), self._done, runs.redo)
             self._window.take(size)
             self._sizes[submission] = size
             runs.report.sent += len(group)
@@ -162,20 +162,19 @@ class IndexRun:
 
     def _done(self, submission: Submission) -> None:
         """Counts in the writer's thread, where no interrupt can tear the books."""
-        report = self._runs.report
+        report, writes, results = self._runs.report, submission.writes, submission.results
         counts: Counter[tuple[str, str]] = Counter()
-        for write, result in zip(submission.writes, submission.results):
-            if result is None:
-                continue
-            counts[write.input, result.status] += 1
-            # Bad lines in a file, skipped documents and old failures say nothing about the flow.
-            if not (write.unreadable or result.again or result.status in _SKIPPED):
-                self._latest.append(result.status == "failed")
-            if result.status == "failed":
-                self._last_error = f"{result.pod}: {result.error}"
-                if len(report.failures) < MAX_LISTED_FAILURES:
-                    failed = FailedDocument(write.doc.id, result.pod, result.error, write.origin)
-                    report.failures.append(failed)
+        for (name, result), count in Counter(zip(writes.column("input"), results)).items():
+            if result:
+                counts[name, result.status] += count
+        # Bad lines in a file, skipped documents and old failures say nothing about the flow.
+        self._latest += [
+            result.status == "failed"
+            for result, unreadable in zip(results, writes.column("unreadable"))
+            if result and not (unreadable or result.again or result.status in _SKIPPED)
+        ]
+        if any(status == "failed" for _, status in counts):
+            self._list_failures(submission)
         for (name, status), count in counts.items():
             setattr(report, status, getattr(report, status) + count)
             report.received += count
@@ -183,6 +182,14 @@ class IndexRun:
                 report.inputs.setdefault(name, Counter())[status] += count
         self._replies.put(submission)
         self._runs.bell.put(None)
+
+    def _list_failures(self, submission: Submission) -> None:
+        failures, column = self._runs.report.failures, submission.writes.column
+        for id, origin, result in zip(column("id"), column("origin"), submission.results):
+            if result and result.status == "failed":
+                self._last_error = f"{result.pod}: {result.error}"
+                if len(failures) < MAX_LISTED_FAILURES:
+                    failures.append(FailedDocument(id, result.pod, result.error, origin))
 
 
 def _weigh(write: Write) -> int:

@@ -4,64 +4,40 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import itemgetter
 from queue import SimpleQueue
-from typing import Any
+from typing import NamedTuple
 
-import msgpack
-import xxhash
-
-from flowrt import codec
 from flowrt.batch import Batch
-from flowrt.document import CELLS, Document, Key, Outcome
+from flowrt.document import Key, Outcome
 from flowrt.errors import FlowrtError, RunError
 from flowrt.routing.order import KeyOrder
 from flowrt.routing.plan import Plan
 from flowrt.routing.request import Request
+from flowrt.runtime.contents import BAD_VALUE, Hasher
 from flowrt.runtime.gateway import Gateway
-from flowrt.runtime.planner import Operation
+from flowrt.runtime.planner import Operation, is_encoder, is_indexer
 from flowrt.runtime.trace import is_tracing, log_routes
-from flowrt.runtime.writes import Result, Write
-from flowrt.store.ledger import Changes, Entry, Failure, Ledger
+from flowrt.runtime.turn import Turn
+from flowrt.runtime.writes import Submission, Writes
+from flowrt.spec.model import FlowSpec, PodSpec
+from flowrt.store.ledger import Changes, Failure, Ledger
 
 log = logging.getLogger("flowrt")
 
-MAX_ID_BYTES = 4096
-
-_CREATED, _UPDATED = Result("indexed"), Result("indexed", existed=True)
-_UNCHANGED = Result("unchanged", existed=True)
-
-
-@dataclass(eq=False)
-class Submission:
-    """Writes that are answered together, once each is durable or has failed.
-
-    With `error` set, the run has stopped, and results that are None were not applied.
-    """
-
-    writes: Sequence[Write]
-    on_done: Callable[[Submission], None]
-    # Process even what is unchanged, or failed for good.
-    redo: bool = False
-    # If set, no call to `process` takes more of these writes, or any other with them.
-    batch_size: int = 0
-    results: list[Result | None] = field(default_factory=list)
-    error: FlowrtError | None = None
-    left: int = 0
+# A key's next turn takes up to this many times the writes that its last turn ended. So a hot key
+# needs few commits, and the work that a failure wastes stays in proportion.
+_GROWTH = 4
 
 
-@dataclass(eq=False, slots=True)
-class _Job:
-    submission: Submission
-    index: int
-    write: Write
-    key: Key
-    content: bytes
-    outcome: Outcome | None
-    before: Entry | None = None
-    version: int = 0
-    had_failed: bool = False
+class _Reply(NamedTuple):
+    request: Request
+    turn: Turn
+    operation: Operation
+    rows: Sequence[int]
 
 
 class Writer:
@@ -73,22 +49,23 @@ class Writer:
         gateway: Gateway,
         plans: Callable[[Operation, bool, str], Plan | None],
         shape: str,
-        routed: Container[str] = (),
+        spec: FlowSpec,
     ) -> None:
         """`plans` takes an operation, whether its work is to be done afresh, and a collection.
 
-        That is one of `routed`, or "" for any other. It gives None if no pod would store it.
+        That is one of `spec.routed`, or "" for any other. It gives None if no pod would store it.
         """
-        self._routed = routed
+        self._routed, self._repeats_keys = spec.routed, all(map(_takes_repeated_keys, spec.pods))
         self._ledger, self._gateway, self._plans = ledger, gateway, plans
-        self._order: KeyOrder[_Job] = KeyOrder()
-        self._inbox: SimpleQueue[Submission | tuple[Request, list[_Job]] | None] = SimpleQueue()
-        self._open: set[Submission] = set()
-        # The lowest version of each request in flight.
-        self._first_versions: dict[Request, int] = {}
-        self._hash = content_hasher(shape)
-        self._changes = Changes()
-        self._ended: list[tuple[_Job, Result]] = []
+        self._order: KeyOrder[tuple[Submission, int]] = KeyOrder()
+        self._inbox: SimpleQueue[Submission | _Reply | None] = SimpleQueue()
+        # Each with its place in the order of arrival.
+        self._open: dict[Submission, int] = {}
+        self._arrived = 0
+        # The lowest version of each turn in flight.
+        self._first_versions: dict[Turn, int] = {}
+        self._hasher = Hasher(shape)
+        self._ended: list[Turn] = []
         self._error: FlowrtError | None = None
         self._closing, self._closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._run, name="flowrt-writer", daemon=True)
@@ -100,7 +77,6 @@ class Writer:
             if not self._closed:
                 self._inbox.put(submission)
                 return
-        submission.results = [None] * len(submission.writes)
         submission.error = RunError("the flow is closed")
         submission.on_done(submission)
 
@@ -117,9 +93,7 @@ class Writer:
                 messages.append(self._inbox.get())
             for message in messages:
                 if isinstance(message, Submission):
-                    message.left = len(message.writes)
-                    message.results = [None] * message.left
-                    self._open.add(message)
+                    self._open[message] = self._arrived = self._arrived + 1
             try:
                 if not self._error:
                     self._work(messages)
@@ -131,84 +105,48 @@ class Writer:
             if None in messages:
                 self._error = self._error or RunError("the flow is closed")
             for submission in [each for each in self._open if self._error or not each.left]:
-                self._open.remove(submission)
+                del self._open[submission]
                 submission.error = self._error if submission.left else None
                 submission.on_done(submission)
             if None in messages:
                 return
 
-    def _work(self, messages: list[Submission | tuple[Request, list[_Job]] | None]) -> None:
+    def _work(self, messages: list[Submission | _Reply | None]) -> None:
         error = None
         for message in messages:
             if isinstance(message, Submission):
-                jobs = [self._job(message, index) for index in range(message.left)]
-                self._admit([job for job in jobs if self._order.enter(job.key, job)])
-            elif message and message[0].error:
-                error = message[0].error
+                self._enter(message)
+            elif message and message.request.error:
+                error = message.request.error
             elif message:
-                self._settle(*message)
+                self._take(message)
         while self._ended:
             self._publish()
         if error:
             raise error
 
-    def _job(self, submission: Submission, index: int) -> _Job:
-        write = submission.writes[index]
-        doc, content = write.doc, b""
-        try:
-            if write.action == "index":
-                content = self._hash(doc)
-                if not doc.id:
-                    doc_id = xxhash.xxh3_64_hexdigest(codec.dumps(_content(doc)))
-                    doc = write.doc = doc.copy(id=doc_id)
-            if len((doc.id + doc.collection).encode()) > MAX_ID_BYTES:
-                raise ValueError(f"an id may hold at most {MAX_ID_BYTES} bytes")
-        except (TypeError, ValueError, AttributeError) as error:
-            doc_id = _printable(doc.id or write.origin or "(no id)")[: MAX_ID_BYTES // 8]
-            doc = write.doc = Document(id=doc_id, collection=_printable(doc.collection)[:100])
-            write.unreadable = Outcome("failed", _printable(error), "gateway")
-        return _Job(submission, index, write, (doc.collection, doc.id), content, write.unreadable)
+    def _enter(self, submission: Submission) -> None:
+        writes = submission.writes = self._hasher.identify(submission.writes)
+        keys = writes.keys()
+        rows = self._order.enter(keys, lambda row: (submission, row))
+        if len(rows) < writes.size:
+            writes, keys = writes.take(rows), [keys[row] for row in rows]
+        if rows:
+            self._start(Turn([(submission, rows)], writes, keys))
 
-    def _admit(self, jobs: list[_Job]) -> None:
-        """Start jobs whose keys have no other write in flight."""
-        keys = [job.key for job in jobs]
-        entries, failures = self._ledger.entries(keys), self._ledger.failures_of(keys)
-        to_index, to_delete = [], []
-        for job, key in zip(jobs, keys):
-            job.before = before = entries.get(key)
-            write, failure, redo = job.write, failures.get(key), job.submission.redo
-            if write.decide and not job.outcome:
-                decided = write.decide(before.version if before else 0)
-                if isinstance(decided, Result):
-                    self._end(job, decided)
-                    continue
-                if decided is not write.doc:
-                    write.doc, job.content = decided, self._hash(decided)
-            if failure and failure.permanent and failure.content == job.content and not redo:
-                if write.stamp and write.stamp != failure.stamp:
-                    moved = failure._replace(input=write.input, stamp=write.stamp, file=write.file)
-                    self._changes.failures.append(moved)
-                self._end(job, Result("known", failure.pod, failure.error))
-                continue
-            job.had_failed = failure is not None
-            if job.outcome and not _withdraws(job):
-                self._record(job)
-            elif job.outcome or write.action == "delete":
-                to_delete.append(job)
-            elif write.action == "forget":
-                self._end(job, Result("absent"))
-            elif before and before.content == job.content and not (redo or self._is_torn(failure)):
-                if write.input and (entry := _entry(job, before.version)) != before:
-                    self._changes.entries.append((key, entry))
-                self._end(job, _UNCHANGED)
-            else:
-                to_index.append(job)
-        self._send("index", self._numbered(to_index))
-        self._send("delete", to_delete)
+    def _start(self, turn: Turn) -> None:
+        """No other turn holds any of its keys."""
+        to_index, to_delete = turn.judge(self._ledger, self._hasher, self._is_torn)
+        if to_index:
+            self._first_versions[turn] = turn.versions[to_index[0]]
+        self._send(turn, "index", to_index)
+        self._send(turn, "delete", to_delete)
+        if not turn.open_requests:
+            self._ended.append(turn)
 
-    def _is_torn(self, failure: Failure | None) -> bool:
+    def _is_torn(self, failure: Failure) -> bool:
         """Whether a failed write may have reached a store that cannot take it back."""
-        if failure is None or failure.payload is None:
+        if failure.payload is None:
             return False
         plan = self._plans("delete", False, self._route(failure.collection))
         return plan is not None and bool(plan.pools)
@@ -216,157 +154,91 @@ class Writer:
     def _route(self, collection: str) -> str:
         return collection if collection in self._routed else ""
 
-    def _numbered(self, jobs: list[_Job]) -> list[_Job]:
-        for job, version in zip(jobs, self._ledger.number(len(jobs))):
-            job.version = version
-        return jobs
-
-    def _send(self, operation: Operation, jobs: list[_Job]) -> None:
-        groups: dict[tuple[str, Submission | None], list[_Job]] = {}
-        if self._routed or any(job.submission.batch_size for job in jobs):
-            for job in jobs:
-                route = self._route(job.key[0])
-                apart = job.submission if job.submission.batch_size else None
-                groups.setdefault((route, apart), []).append(job)
-        elif jobs:
-            groups["", None] = jobs
+    def _send(self, turn: Turn, operation: Operation, rows: Sequence[int]) -> None:
+        if not (self._routed or any(each.batch_size for each, _ in turn.parts)):
+            if rows:
+                self._request(turn, operation, "", rows)
+            return
+        groups: dict[tuple[str, Submission | None], list[int]] = {}
+        for row in rows:
+            submission = turn.submissions[row]
+            apart = submission if submission.batch_size else None
+            groups.setdefault((self._route(turn.keys[row][0]), apart), []).append(row)
         for (route, apart), group in groups.items():
             size = apart.batch_size if apart else len(group)
             for start in range(0, len(group), size):
-                self._request(operation, route, group[start : start + size])
+                self._request(turn, operation, route, group[start : start + size])
 
-    def _request(self, operation: Operation, route: str, jobs: list[_Job]) -> None:
-        plan = self._plans(operation, any(job.submission.redo for job in jobs), route)
+    def _request(self, turn: Turn, operation: Operation, route: str, rows: Sequence[int]) -> None:
+        plan = self._plans(operation, any(each.redo for each, _ in turn.parts), route)
         if plan is None:
-            for job in jobs:
-                reason = f"no pod takes the collection `{job.key[0]}`; use that of an input"
-                job.outcome = Outcome("failed", reason, "gateway")
-                self._record(job)
+            for row in rows:
+                reason = f"no pod takes the collection `{turn.keys[row][0]}`; use that of an input"
+                turn.outcomes[row] = Outcome("failed", reason, "gateway")
             return
         try:
-            batch = Batch.of([job.write.doc for job in jobs])
-        except (TypeError, ValueError, AttributeError) as error:
-            for job in jobs:
-                if len(jobs) > 1:
-                    self._request(operation, route, [job])
+            batch = Batch.of_columns(len(rows), turn.columns_at(rows))
+        except BAD_VALUE as error:
+            for row in rows:
+                if len(rows) > 1:
+                    self._request(turn, operation, route, [row])
                 else:
-                    job.outcome = job.write.unreadable = Outcome("failed", str(error), "gateway")
-                    self._record(job)
+                    turn.outcomes[row] = Outcome("failed", str(error), "gateway")
+                    turn.writes.set("unreadable", row, turn.outcomes[row])
             return
-        versions = codec.dumps([job.version for job in jobs])
-        batch = Batch(batch.size, batch.columns | {"version": versions}, batch.children)
-        request = Request(plan, batch, lambda done: self._inbox.put((done, jobs)), is_tracing())
-        if operation == "index":
-            self._first_versions[request] = jobs[0].version
-        request.apart = bool(jobs[0].submission.batch_size)
-        request.failed_before = {row for row, job in enumerate(jobs) if job.had_failed}
+
+        def reply(request: Request) -> None:
+            self._inbox.put(_Reply(request, turn, operation, rows))
+
+        request = Request(plan, batch, reply, is_tracing())
+        request.apart = bool(turn.submissions[rows[0]].batch_size)
+        if failures := turn.failures:
+            request.failed_before = {n for n, row in enumerate(rows) if turn.keys[row] in failures}
+        turn.open_requests += 1
         self._gateway.submit(request)
 
-    def _settle(self, request: Request, jobs: list[_Job]) -> None:
-        was_index = self._first_versions.pop(request, None) is not None
+    def _take(self, reply: _Reply) -> None:
+        request, turn, operation, rows = reply
         log_routes(request)
-        withdrawn = []
-        for row, job in enumerate(jobs):
-            job.outcome = request.outcomes.get(row, job.outcome)
-            if job.outcome and was_index and _withdraws(job):
-                withdrawn.append(job)
-            else:
-                self._record(job)
-        self._send("delete", withdrawn)
-
-    def _record(self, job: _Job) -> None:
-        write, outcome, changes = job.write, job.outcome, self._changes
-        key, old = job.key, job.before.version if job.before else 0
-        if outcome and outcome.kind != "dropped":
-            payload = None if write.unreadable else codec.dumps(_content(write.doc))
-            permanent = outcome.kind == "permanent"
-            failure = Failure(
-                *key, outcome.pod, outcome.reason, write.origin, permanent, job.content,
-                write.input, write.action, payload, write.stamp, write.file,
-            )  # fmt: skip
-            changes.failures.append(failure)
-            self._end(job, Result("failed", outcome.pod, outcome.reason, bool(old), job.had_failed))
-            return
-        if old:
-            changes.died.append(old)
-        if write.action == "delete":
-            changes.removed.append(key)
-            self._end(job, Result("deleted" if old else "absent", existed=bool(old)))
-        elif outcome:
-            changes.entries.append((key, _entry(job, 0)))
-            self._end(job, Result("dropped", outcome.pod, outcome.reason, bool(old)))
-        else:
-            changes.entries.append((key, _entry(job, job.version)))
-            changes.born.append(job.version)
-            self._end(job, _UPDATED if old else _CREATED)
-
-    def _end(self, job: _Job, result: Result) -> None:
-        if job.had_failed and result.status != "failed":
-            self._changes.cleared.append(job.key)
-        self._ended.append((job, result))
+        early = {rows[n]: outcome for n, outcome in request.outcomes.items()}
+        turn.outcomes |= early
+        if operation == "index":
+            self._send(turn, "delete", list(filter(turn.withdraws, sorted(early))))
+        turn.open_requests -= 1
+        if not turn.open_requests:
+            self._ended.append(turn)
 
     def _publish(self) -> None:
-        self._ledger.publish(self._changes, min(self._first_versions.values(), default=None))
-        ended, self._ended, self._changes = self._ended, [], Changes()
-        following = []
-        for job, result in ended:
-            job.submission.results[job.index] = result
-            job.submission.left -= 1
-            if successor := self._order.leave(job.key):
-                following.append(successor)
-        if following:
-            self._admit(following)
+        ended, self._ended, changes = self._ended, [], Changes()
+        for turn in ended:
+            turn.settle(changes)
+            self._first_versions.pop(turn, None)
+        self._ledger.publish(changes, min(self._first_versions.values(), default=None))
+        following = [write for turn in ended for write in self._leave(turn)]
+        following.sort(key=lambda write: (self._open[write[0]], write[1]))
+        groups = groupby(following, itemgetter(0))
+        if parts := [(each, [row for _, row in group]) for each, group in groups]:
+            writes = Writes.joined([each.writes.take(rows) for each, rows in parts])
+            turn = Turn(parts, writes, writes.keys())
+            turn.count_repeats()
+            self._start(turn)
+
+    def _leave(self, turn: Turn) -> list[tuple[Submission, int]]:
+        """Hand out a published turn's results. Returns the writes that waited for its keys."""
+        unended = turn.deliver()
+        for key, write in reversed(unended):
+            self._order.put_back(key, write)
+        put_back = Counter(key for key, _ in unended)
+
+        def most(key: Key) -> int:
+            ended = turn.repeats.get(key, 1) - put_back[key]
+            return _GROWTH * ended if self._repeats_keys else 1
+
+        return self._order.leave(turn.keys, most)
 
 
-def _entry(job: _Job, version: int) -> Entry:
-    write = job.write
-    return Entry(version, job.content, write.input, write.stamp, write.file)
-
-
-def _withdraws(job: _Job) -> bool:
-    """What a flow now drops must leave the stores that took its last version."""
-    return bool(job.outcome and job.outcome.kind == "dropped" and job.before and job.before.version)
-
-
-def content_hasher(shape: str) -> Callable[[Document], bytes]:
-    """Equal hashes mean that a write would change nothing. Use each hasher in one thread."""
-    # Making a packer costs more than packing a small document.
-    pack = msgpack.Packer(default=codec.dumps).pack
-    return lambda doc: xxhash.xxh3_128_digest(pack((shape, _content(doc))))
-
-
-def _content(doc: Document) -> list[Any]:
-    if (
-        doc._columns is None
-        and not (get := vars(doc).get)("chunks")
-        and "parameters" not in vars(doc)
-    ):
-        # Reading an unset field as an attribute costs more than hashing a small document.
-        texts = get("text", ""), get("blob"), get("uri", ""), get("mime_type", "")
-        return [*texts, get("tags", {}), get("embedding"), []]
-    chunks = [[chunk.id, _content(chunk)] for chunk in doc.chunks] if doc.chunks else []
-    content = [doc.text, doc.blob, doc.uri, doc.mime_type, doc.tags, doc.embedding, chunks]
-    cells = vars(doc).get("parameters", {}).get(CELLS)
-    return [*content, cells] if cells else content
-
-
-def document_of(failure: Failure) -> Document | None:
-    """The document that a dead letter keeps, unless it could not be read."""
-    if failure.payload is None:
-        return None
-    doc = _restore(failure.id, codec.loads(failure.payload))
-    doc.collection = failure.collection
-    return doc
-
-
-def _restore(id: str, content: list[Any]) -> Document:
-    text, blob, uri, mime_type, tags, embedding, chunks, *cells = content
-    return Document(
-        id=id, text=text, blob=blob, uri=uri, mime_type=mime_type, tags=tags, embedding=embedding,
-        chunks=[_restore(*chunk) for chunk in chunks],
-        parameters={CELLS: cells[0]} if cells else None,
-    )  # fmt: skip
-
-
-def _printable(value: object) -> str:
-    return str(value).encode(errors="backslashreplace").decode()
+def _takes_repeated_keys(pod: PodSpec) -> bool:
+    """An outside store needs a key's writes in order, and a user's batch may be keyed by id."""
+    if pod.executor is None or is_indexer(pod):
+        return True
+    return not pod.stateful and (is_encoder(pod) or not pod.executor.cls.overrides("process_batch"))

@@ -13,14 +13,17 @@ from pydantic import BaseModel, Field, ValidationError
 
 from flowrt.document import DEFAULT_COLLECTION
 from flowrt.flow import Flow
-from flowrt.runtime.writes import Result, Write
-from flowrt.server import bulk_actions, bulk_writes
+from flowrt.runtime.writes import Result, Writes
+from flowrt.server import bulk_actions, bulk_items
 from flowrt.server.access import caller
+from flowrt.server.bulk_writes import Translation
 from flowrt.server.guard import MAX_BODY_BYTES
+from flowrt.server.scopes import OVERLOADED, Scope
 from flowrt.server.service import Service
 from flowrt.server.wire import RETRY_SOON, Json, Refusal, invalid
 from flowrt.server.writing import Applier, read_only
 from flowrt.sources.records import Layout
+from flowrt.spec.model import GATEWAY, PodSpec
 
 PATHS = ("/_bulk", "/{index}/_bulk")
 # Of bodies once they are unpacked. As objects they take about ten times as much.
@@ -45,6 +48,8 @@ class Bulk:
         self._workspace, self._apply = flow.workspace, applier.apply
         mapped = [each for each in flow.spec.inputs.values() if each.text_fields or each.template]
         self._layouts = {each.collection: Layout(each, False) for each in reversed(mapped)}
+        keepers = [pod for pod in flow.spec.pods if _keeps_documents(pod)]
+        self._keeps_as_given = {pod.needs for pod in keepers} == {(GATEWAY,)}
         self._held, self._unpacking = 0, asyncio.Lock()
 
     async def answer(self, request: Request) -> Response:
@@ -71,31 +76,36 @@ class Bulk:
         try:
             collection = request.path_params.get("index", DEFAULT_COLLECTION)
             actions = await asyncio.to_thread(bulk_actions.parse, body, collection)
-            with bulk_writes.Translation(self._workspace, self._layouts, token.filter) as made:
-                writes = await asyncio.to_thread(made.writes, actions)
-                results = await self._results(request, writes, parameters)
-            reply = await asyncio.to_thread(bulk_writes.reply, actions, results)
+            with Scope(self._workspace, token.filter) as scope:
+                translation = Translation(scope, self._layouts, self._keeps_as_given)
+                writes = await asyncio.to_thread(translation.writes, actions)
+                results = await self._results(request, writes, len(body), parameters)
+            reply = await asyncio.to_thread(bulk_items.reply, actions, results)
         finally:
             self._held -= len(body)
         return Json({"took": round((monotonic() - started) * 1000), **reply})
 
     async def _results(
-        self, request: Request, writes: list[Write], parameters: Parameters
+        self, request: Request, writes: Writes, nbytes: int, parameters: Parameters
     ) -> list[Result]:
         option = parameters.batch_ingestion_option
         size = 1 if option == "none" else parameters.maximum_batch_size or 0
-        step = size if size and option != "parallel" else len(writes)
+        step = size if size and option != "parallel" else writes.size
         results: list[Result] = []
-        while (done := len(results)) < len(writes):
+        while (done := len(results)) < writes.size:
+            rows = range(done, min(done + step, writes.size))
+            batch = writes.take(rows) if step < writes.size else writes
             try:
-                results += await self._apply(request, writes[done : done + step], None, size)
+                results += await self._apply(
+                    request, batch, nbytes * len(rows) // writes.size, size
+                )
             except Refusal as refusal:
                 if refusal.status not in (503, 504):
                     raise
                 if not done:
                     raise _overloaded() from None
                 # All that follow, so that none overtakes an action on its id.
-                results += [bulk_writes.OVERLOADED] * (len(writes) - done)
+                results += [OVERLOADED] * (writes.size - done)
         return results
 
 
@@ -109,6 +119,10 @@ def add_routes(router: APIRouter, service: Service, applier: Applier | None) -> 
         router.add_api_route(
             path, endpoint, methods=["POST", "PUT"], response_model=None, include_in_schema=False
         )
+
+
+def _keeps_documents(pod: PodSpec) -> bool:
+    return getattr(pod.executor and pod.executor.cls, "holds", None) == "documents"
 
 
 def _parameters(request: Request) -> Parameters:

@@ -1,7 +1,8 @@
 """The grammar of a `_bulk` body: action lines, each but `delete` followed by a line of JSON."""
 
+import json
 import secrets
-from collections.abc import Iterator
+from itertools import chain, count, repeat
 from typing import Any, NamedTuple
 
 import orjson
@@ -17,7 +18,7 @@ MAX_ACTIONS = 200_000
 MAX_ID_BYTES = 512
 
 ILLEGAL = "illegal_argument_exception"
-_VERBS = ("index", "create", "update", "delete")
+_TAKES_A_LINE = {"index": True, "create": True, "update": True, "delete": False}
 _PLAIN = frozenset(("_index", "_id"))
 # A key has one shard and one write at a time, so these have nothing to decide.
 _IGNORED = ("routing", "retry_on_conflict")
@@ -40,8 +41,15 @@ class Problem(NamedTuple):
     reason: str
 
 
-# The verb, the collection, the id, and what followed the action line.
-Action = tuple[str, str, str, dict[str, Any] | Problem | None]
+class Actions(NamedTuple):
+    """A body as columns. A content is what followed the action line, and empty for a delete."""
+
+    verbs: list[str]
+    collections: list[str]
+    ids: list[str]
+    contents: list[dict[str, Any]]
+    # By row, for the actions that fail untried.
+    problems: dict[int, Problem]
 
 
 def refused_by_name(given: dict[str, Any]) -> str | None:
@@ -51,67 +59,114 @@ def refused_by_name(given: dict[str, Any]) -> str | None:
     return None
 
 
-def parse(body: bytes, default_collection: str) -> list[Action]:
+def parse(body: bytes, default_collection: str) -> Actions:
     """A mistake that leaves the rest in doubt refuses the whole body, so none of it is applied."""
     if not body.endswith(b"\n"):
         raise Refusal(400, "the body must hold lines of JSON and end with a newline", "body")
-    if body.count(b"\n") > 4 * MAX_ACTIONS:
+    lines = body.split(b"\n", 4 * MAX_ACTIONS)
+    if lines.pop():
         raise _too_many()
-    actions: list[Action] = []
-    lines = enumerate(body[:-1].split(b"\n"), 1)
-    for number, line in lines:
+    numbers, verbs, metas, sources = _paired(lines)
+    if not verbs:
+        raise Refusal(400, "the body holds no action", "body")
+    if len(verbs) > MAX_ACTIONS:
+        raise _too_many()
+    collections = list(map(dict.get, metas, repeat("_index"), repeat(default_collection)))
+    for row in _other_than_names(collections, MAX_NAME):
+        raise _bad(numbers[row], f"`_index` must be a name of at most {MAX_NAME} characters")
+    ids: list[Any] = list(map(dict.get, metas, repeat("_id")))
+    for row in _other_than_names(ids, MAX_ID_BYTES // 4):
+        ids[row] = _id(ids[row], verbs[row], lines[numbers[row] - 1], numbers[row])
+    contents, problems = _contents(sources), {}
+    for row in _to_check(verbs, sources, contents):
+        if problem := _problem(verbs[row], contents[row], numbers[row] + 1):
+            problems[row] = problem
+    if not _PLAIN.issuperset(chain.from_iterable(metas)):
+        for row, meta in enumerate(metas):
+            if problem := _unsupported(meta, (*_PLAIN, *_IGNORED), numbers[row]):
+                problems[row] = problem
+    return Actions(verbs, collections, ids, contents, problems)
+
+
+def _paired(lines: list[bytes]) -> tuple[list[int], list[str], list[dict[str, Any]], list[bytes]]:
+    """Of each action: its line's number, its verb, its metadata, and the line that it takes."""
+    numbers, verbs, metas, sources = [], [], [], []
+    numbered = enumerate(lines, 1)
+    for number, line in numbered:
         try:
             [(verb, meta)] = orjson.loads(line).items()
-            collection, id = meta.get("_index", default_collection), meta.get("_id")
+            if type(meta) is not dict:
+                raise ValueError
+            sources.append(next(numbered)[1] if _TAKES_A_LINE[verb] else b"{}")
         except (ValueError, AttributeError):
             if not line.strip():
                 continue
             raise _bad(number, 'expected an action, such as {"index": {"_id": "1"}}') from None
-        if verb not in _VERBS:
-            raise _bad(number, f"`{verb[:80]}` is no action. {suggest(verb[:80], _VERBS)}")
-        if type(collection) is not str or not 0 < len(collection) <= MAX_NAME:
-            raise _bad(number, f"`_index` must be a name of at most {MAX_NAME} characters")
-        if type(id) is not str or not 0 < len(id) <= MAX_ID_BYTES // 4:
-            id = _id(id, verb, number)
-        content = None if verb == "delete" else _content(verb, lines, number)
-        if not meta.keys() <= _PLAIN:
-            content = _unsupported(meta, (*_PLAIN, *_IGNORED), number) or content
-        actions.append((verb, collection, id, content))
-    if not actions:
-        raise Refusal(400, "the body holds no action", "body")
-    if len(actions) > MAX_ACTIONS:
-        raise _too_many()
-    return actions
+        except KeyError:
+            hint = suggest(verb[:80], _TAKES_A_LINE)
+            raise _bad(number, f"`{verb[:80]}` is no action. {hint}") from None
+        except StopIteration:
+            raise _bad(number, f"`{verb}` needs a document on the next line") from None
+        numbers.append(number)
+        verbs.append(verb)
+        metas.append(meta)
+    return numbers, verbs, metas, sources
 
 
-def _id(given: object, verb: str, number: int) -> str:
+def _other_than_names(values: list[Any], most: int) -> list[int]:
+    """The rows that hold no string of 1 to `most` characters."""
+    return [
+        n for n, each in enumerate(values) if type(each) is not str or not 0 < len(each) <= most
+    ]
+
+
+def _id(given: object, verb: str, line: bytes, number: int) -> str:
     if given is None and verb in ("index", "create"):
         return secrets.token_urlsafe(15)
-    if type(given) in (str, int, float) and 0 < len(str(given).encode()) <= MAX_ID_BYTES:
+    if type(given) is float:
+        # As it was written: 1.10 is not 1.1, and a float holds only part of a long integer.
+        given = json.loads(line, parse_float=str, parse_int=str)[verb]["_id"]
+    if type(given) in (str, int) and 0 < len(str(given).encode()) <= MAX_ID_BYTES:
         return str(given)
     raise _bad(number, f"`{verb}` needs an `_id` of 1 to {MAX_ID_BYTES} bytes")
 
 
-def _content(
-    verb: str, lines: Iterator[tuple[int, bytes]], number: int
-) -> dict[str, Any] | Problem:
-    if not (following := next(lines, None)):
-        raise _bad(number, f"`{verb}` needs a document on the next line")
-    number, line = following
+def _contents(sources: list[bytes]) -> list[Any]:
+    """Each line's value, or why it has none."""
+    contents: list[Any] = []
+    values = map(orjson.loads, sources)
+    while len(contents) < len(sources):
+        try:
+            contents += values
+        except orjson.JSONDecodeError as error:
+            contents.append(BadRecord(str(error)))
+    return contents
+
+
+def _to_check(verbs: list[str], sources: list[bytes], contents: list[Any]) -> list[int]:
+    """All rows but those of an object on a line too short to nest deeply."""
+    most = 2 * MAX_NESTING
+    return [
+        row
+        for row, verb, source, content in zip(count(), verbs, sources, contents)
+        if type(content) is not dict or verb == "update" or len(source) > most
+    ]
+
+
+def _problem(verb: str, content: Any, number: int) -> Problem | None:
     try:
-        content = orjson.loads(line)
         if type(content) is not dict:
-            raise BadRecord("a document must be a JSON object")
-        if len(line) > 2 * MAX_NESTING:
-            check_nesting(content.values())
-    except (orjson.JSONDecodeError, BadRecord) as error:
+            is_error = isinstance(content, BadRecord)
+            raise BadRecord(str(content) if is_error else "a document must be a JSON object")
+        check_nesting(content.values())
+    except BadRecord as error:
         if verb == "update":
             raise _bad(number, str(error)) from None
         return Problem(400, "mapper_parsing_exception", f"line {number}: {error}")
-    return _update(content, number) if verb == "update" else content
+    return _update(content, number) if verb == "update" else None
 
 
-def _update(content: dict[str, Any], number: int) -> dict[str, Any] | Problem:
+def _update(content: dict[str, Any], number: int) -> Problem | None:
     if problem := _unsupported(content, _UPDATE_KEYS, number):
         return problem
     if type(content.get("doc")) is not dict or type(content.get("upsert", {})) is not dict:
@@ -119,7 +174,7 @@ def _update(content: dict[str, Any], number: int) -> dict[str, Any] | Problem:
     for name in ("doc_as_upsert", "detect_noop"):
         if type(content.get(name, True)) is not bool:
             raise _bad(number, f"`{name}` must be true or false")
-    return content
+    return None
 
 
 def _unsupported(given: dict[str, Any], known: tuple[str, ...], number: int) -> Problem | None:

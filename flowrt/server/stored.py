@@ -11,11 +11,6 @@ from flowrt.store.catalog import Catalog
 Filter = Mapping[str, Any]
 
 
-def keys_outside(workspace: Path, keys: Iterable[Key], filter: Filter) -> set[Key]:
-    with Catalog(workspace) as catalog:
-        return hidden(catalog, keys, filter)
-
-
 def hidden(catalog: Catalog, keys: Iterable[Key], filter: Filter) -> set[Key]:
     """The keys that have a live document, which a search with this filter cannot find."""
     shards = catalog.shards_holding("chunks") or catalog.shards_holding("documents")

@@ -11,76 +11,43 @@ from fastapi import APIRouter, Request, Response
 from flowrt import codec
 from flowrt.document import DEFAULT_COLLECTION, Document, Key, weigh
 from flowrt.errors import UsageError
-from flowrt.filters import check_filter, parse, passes_wholly
-from flowrt.runtime.writer import Submission
-from flowrt.runtime.writes import Result, Write
+from flowrt.filters import check_filter
+from flowrt.runtime.writes import Result, Submission, Write, Writes
 from flowrt.server import bodies, stored, uploads
 from flowrt.server.access import caller
 from flowrt.server.openapi import DeleteReply, IndexReply
+from flowrt.server.scopes import Scope
 from flowrt.server.service import Patience, Served, Service, resolver
 from flowrt.server.wire import Json, Refusal
 
-_OUTSIDE = Result("failed", "gateway", "its tags do not pass this token's filter")
-_TAKEN = Result("failed", "gateway", "this token may not write that id; choose another")
-
 
 class Applier:
-    """Applies writes for any route, under the caller's filter."""
+    """Applies writes for any route."""
 
     def __init__(self, service: Service, served: Served) -> None:
         self._service, self._served = service, served
-        # Per key, the end of the latest request that writes it.
-        self._latest: dict[Key, asyncio.Future[None]] = {}
 
     async def apply(
-        self,
-        request: Request,
-        writes: Sequence[Write],
-        scope: stored.Filter | None,
-        batch_size: int = 0,
+        self, request: Request, writes: Writes, size: int, batch_size: int = 0
     ) -> list[Result]:
         """Returns once each write is durable or has failed. Once begun, it outlasts its client."""
-        size = sum(weigh(write.doc) for write in writes)
         async with Patience(request.receive, self._service.timeout):
             await self._served.take_credit(size)
-        keys = {write.doc.key for write in writes}
-        earlier = {self._latest[key] for key in keys & self._latest.keys()}
-        ended = asyncio.get_running_loop().create_future()
-        self._latest |= dict.fromkeys(keys, ended)
         try:
-            # No other write of these keys may come between the check and the write.
-            if earlier:
-                await asyncio.wait(earlier)
-            refused = await self._refusals(writes, keys, scope) if scope else [None] * len(writes)
-            allowed = [write for write, no in zip(writes, refused) if not no]
-            results = iter(await self._submit(allowed, batch_size))
-            return [refusal or next(results) for refusal in refused]
+            return await self._submit(writes, batch_size)
         finally:
-            ended.set_result(None)
-            for key in keys:
-                if self._latest.get(key) is ended:
-                    del self._latest[key]
             self._served.return_credit(size)
 
-    async def _refusals(
-        self, writes: Sequence[Write], keys: set[Key], scope: stored.Filter
-    ) -> list[Result | None]:
-        node = parse(scope)
+    async def apply_under(
+        self, request: Request, filter: stored.Filter | None, docs: Sequence[Document], delete: bool
+    ) -> list[Result]:
+        """Index or delete those documents that the filter covers."""
+        with Scope(self._served.flow.workspace, filter) as scope:
+            decide = scope.guarded(deletes=delete) if filter else None
+            writes = [Write(doc, "delete" if delete else "index", decide=decide) for doc in docs]
+            return await self.apply(request, Writes.of(writes), sum(map(weigh, docs)))
 
-        def refusal(write: Write, hidden: set[Key]) -> Result | None:
-            if write.action == "delete":
-                return Result("absent") if write.doc.key in hidden else None
-            if not passes_wholly(node, write.doc.tags):
-                return _OUTSIDE
-            return _TAKEN if write.doc.key in hidden else None
-
-        def check() -> list[Result | None]:
-            hidden = stored.keys_outside(self._served.flow.workspace, keys, scope)
-            return [refusal(write, hidden) for write in writes]
-
-        return await asyncio.to_thread(check)
-
-    async def _submit(self, writes: Sequence[Write], batch_size: int) -> list[Result]:
+    async def _submit(self, writes: Writes, batch_size: int) -> list[Result]:
         done: asyncio.Future[Submission] = asyncio.get_running_loop().create_future()
         self._served.flow.writer.submit(Submission(writes, resolver(done), batch_size=batch_size))
         submission = await done
@@ -88,7 +55,7 @@ class Applier:
             self._service.write_error = submission.error
             raise submission.error
         self._served.flow.note_written()
-        return [result for result in submission.results if result]
+        return list(filter(None, submission.results))
 
 
 def add_routes(router: APIRouter, service: Service) -> Applier | None:
@@ -111,9 +78,9 @@ def add_routes(router: APIRouter, service: Service) -> Applier | None:
         async with Patience(request.receive, service.timeout):
             await uploads.read_files(served, docs)
         for doc in docs:
-            # The filter's check needs the key, so this cannot be left to the writer.
+            # Stored ids depend on this hash, which is not the writer's own.
             doc.id = doc.id or _content_id(doc)
-        results = await applier.apply(request, list(map(Write, docs)), token.filter)
+        results = await applier.apply_under(request, token.filter, docs, delete=False)
         return Json({"index": _reply([doc.key for doc in docs], results)})
 
     @router.post("/api/delete", response_model=DeleteReply)
@@ -122,7 +89,7 @@ def add_routes(router: APIRouter, service: Service) -> Applier | None:
         token = caller(request)
         token.require_writing()
         scope: stored.Filter | None = token.filter
-        # Writes of one key go through the flow one by one, so a repeated id is taken once.
+        # A repeated id is taken once.
         ids = dict.fromkeys(body.ids or ())
         keys = [(body.collection or DEFAULT_COLLECTION, id) for id in ids]
         if body.filter is not None:
@@ -131,8 +98,8 @@ def add_routes(router: APIRouter, service: Service) -> Applier | None:
         results: list[Result] = []
         for start in range(0, len(keys), bodies.MAX_DOCUMENTS):
             group = keys[start : start + bodies.MAX_DOCUMENTS]
-            writes = [Write(Document(collection=name, id=id), "delete") for name, id in group]
-            results += await applier.apply(request, writes, scope)
+            docs = [Document(collection=name, id=id) for name, id in group]
+            results += await applier.apply_under(request, scope, docs, delete=True)
         return Json({"delete": _reply(keys, results)})
 
     return applier

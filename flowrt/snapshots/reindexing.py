@@ -7,9 +7,9 @@ from time import monotonic
 
 from flowrt.errors import UsageError, WorkspaceError
 from flowrt.runtime.binding import Binding
+from flowrt.runtime.contents import content_hasher
 from flowrt.runtime.index_run import Report
 from flowrt.runtime.planner import is_indexer
-from flowrt.runtime.writer import content_hasher
 from flowrt.runtime.writes import Write
 from flowrt.snapshots import origin, staging
 from flowrt.snapshots.archive import Snapshot

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from flowrt.runtime.writer import content_hasher
+from flowrt.runtime.contents import content_hasher
 from flowrt.runtime.writes import Write
 from flowrt.store.ledger import Ledger
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from flowrt.runtime.contents import document_of
 from flowrt.runtime.waves import OTHERS
-from flowrt.runtime.writer import document_of
 from flowrt.runtime.writes import Write
 from flowrt.sources.reading import RunningFlow
 from flowrt.sources.rereading import reread

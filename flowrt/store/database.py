@@ -58,6 +58,38 @@ class Database:
             found += self.rows(sql.format(",".join("?" * len(group))), *parameters, *group)
         return found
 
+    def insert(self, into: str, columns: Sequence[Sequence[Any]], at_once: int) -> None:
+        """Run `INSERT INTO table`, or the like, for the rows of some columns, in a transaction.
+
+        Binding a value costs more than storing it, so a column of equal values is bound once.
+        """
+        if not (size := len(columns[0])):
+            return
+        terms, constants = [], []
+        varied: list[Sequence[Any]] = []
+        for values in columns:
+            if values[0] == values[-1] and values.count(values[0]) == size and varied:
+                terms.append("?")
+                constants.append(values[0])
+            else:
+                # The sqlite3 module binds bytes on a slow path, and a bytearray quickly.
+                is_binary = type(values[0]) is bytes and None not in values
+                varied.append(list(map(bytearray, values)) if is_binary else values)
+                terms.append(f"column{len(varied)}")
+        width = len(varied)
+        most = self.connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // (len(columns) + 1)
+        at_once = min(at_once, 1 << most.bit_length() - 1)
+        for start in range(0, size, at_once):
+            rows = min(at_once, size - start)
+            # A few sizes of statement serve for all, so each is prepared only once.
+            room = 1 << (rows - 1).bit_length()
+            cells: list[Any] = [0] * (room * width)
+            for n, values in enumerate(varied):
+                cells[n : rows * width : width] = values[start : start + rows]
+            marks = ",".join([f"({','.join('?' * width)})"] * room)
+            sql = f"{into} SELECT {','.join(terms)} FROM (VALUES {marks}) LIMIT ?"
+            self.connection.execute(sql, [*constants, *cells, rows])
+
     def stream(self, sql: str, *parameters: Any) -> Iterator[Any]:
         with _named_errors(self.path):
             yield from self.connection.execute(sql, parameters)

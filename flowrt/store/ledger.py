@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,7 +46,8 @@ INSERT INTO numbering VALUES (0)
 # Version numbers are reserved on disk ahead of use, so that none is used twice after a crash.
 _RESERVATION = 1 << 14
 _FOLD_EVERY = 256
-_ROWS_AT_ONCE = 128
+# Each statement gives up the interpreter's lock, and must then wait for it.
+_ROWS_AT_ONCE = 2048
 
 
 class Entry(NamedTuple):
@@ -80,7 +81,8 @@ class Failure(NamedTuple):
 class Changes:
     """One commit. A key appears in it at most once."""
 
-    entries: list[tuple[Key, Entry]] = field(default_factory=list)
+    # Each key with an Entry, or a plain tuple of its fields.
+    entries: list[tuple[Key, Any]] = field(default_factory=list)
     removed: list[Key] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     cleared: list[Key] = field(default_factory=list)
@@ -108,8 +110,8 @@ class Ledger:
 
     def _by_key(self, columns: str, table: str, keys: Sequence[Key]) -> Iterator[Any]:
         ids: dict[str, list[str]] = {}
-        for collection, id in keys:
-            ids.setdefault(collection, []).append(id)
+        for collection, run in groupby(keys, itemgetter(0)):
+            ids.setdefault(collection, []).extend(map(itemgetter(1), run))
         sql = f"SELECT {columns} FROM {table} WHERE collection = ? AND id IN ({{}})"
         for collection, group in ids.items():
             yield from self.db.rows_in(sql, group, collection)
@@ -149,12 +151,11 @@ class Ledger:
         born, died = (np.array(each, "<i8").tobytes() for each in (changes.born, changes.died))
         by_key = "WHERE collection = ? AND id = ?"
         with self.db.transaction() as db:
-            # Many rows a statement, since each statement gives up the interpreter's lock.
-            entries = sorted([key + entry for key, entry in changes.entries], key=itemgetter(1))
-            for start in range(0, len(entries), _ROWS_AT_ONCE):
-                rows = entries[start : start + _ROWS_AT_ONCE]
-                marks = ",".join(["(?,?,?,?,?,?,?)"] * len(rows))
-                db.execute(f"REPLACE INTO documents VALUES {marks}", [*chain(*rows)])
+            keys, entries = (list(map(itemgetter(n), changes.entries)) for n in (0, 1))
+            columns = [list(map(itemgetter(n), keys)) for n in (1, 0)]
+            columns += [list(map(itemgetter(n), entries)) for n in range(len(Entry._fields))]
+            into = f"REPLACE INTO documents (id, collection, {', '.join(Entry._fields)})"
+            self.db.insert(into, columns, _ROWS_AT_ONCE)
             db.executemany(f"DELETE FROM documents {by_key}", changes.removed)
             db.executemany(f"DELETE FROM failures {by_key}", changes.cleared)
             marks = ",".join("?" * len(Failure._fields))

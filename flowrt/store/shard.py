@@ -1,7 +1,8 @@
 """The truth of one shard: numbered versions of documents and their chunks, in SQLite."""
 
-import sqlite3
 from collections.abc import Iterator, Sequence
+from itertools import chain, compress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ SHARD_FILE = "shard.db"
 
 # A chunk's row id is its record's position, shifted by this, plus its number in the record.
 CHUNK_BITS = 24
-_ROWS_AT_ONCE = 32
+_ROWS_AT_ONCE = 64
 
 # A record's size, a measure of the work to index it: its chunks, and more if it has many tags.
 RECORD_SIZE = "max(chunks, 1) + length(tags) / 256"
@@ -78,25 +79,22 @@ class Shard:
 
     def add(self, records: Sequence[Record]) -> None:
         """Store versions durably, all or none. One that is here already is a replay."""
-        with self.db.transaction() as db:
+        with self.db.transaction():
             versions = [record.version for record in records]
             sql = "SELECT version FROM records WHERE version BETWEEN ? AND ?"
             span = min(versions, default=0), max(versions, default=0)
             if present := {row[0] for row in self.db.stream(sql, *span)}:
                 records = [record for record in records if record.version not in present]
-            values: list[Any] = []
-            chunk_values: list[Any] = []
-            # The sqlite3 module binds None and bytes on a slow path, and 0 and bytearray quickly.
-            for position, record in enumerate(records, self.last_position() + 1):
-                version, collection, id, chunks, tags, uri, mime_type, text, media = record
-                values += position, version, collection, id, len(chunks), bytearray(tags)
-                values += uri, mime_type, text, media or 0
-                if chunks:
-                    for rowid, chunk in enumerate(chunks, position << CHUNK_BITS):
-                        chunk_values += rowid, chunk.id, bytearray(chunk.tags), chunk.digest or 0
-                        chunk_values += chunk.vector or 0, chunk.text, bytearray(chunk.terms)
-            _insert(db, "records", "(?,?,?,?,?,?,?,?,?,nullif(?,0))", values)
-            _insert(db, "chunks", "(?,?,?,nullif(?,0),nullif(?,0),?,?)", chunk_values)
+            first = self.last_position() + 1
+            positions = range(first, first + len(records))
+            columns = _transposed(records, Record)
+            chunks, columns[3] = columns[3], list(map(len, columns[3]))
+            self.db.insert("INSERT INTO records", [positions, *columns], _ROWS_AT_ONCE)
+            rowids: list[int] = []
+            for position, count in compress(zip(positions, columns[3]), columns[3]):
+                rowids += range(position << CHUNK_BITS, (position << CHUNK_BITS) + count)
+            columns = _transposed(list(chain.from_iterable(chunks)), Chunk)
+            self.db.insert("INSERT INTO chunks", [rowids, *columns], _ROWS_AT_ONCE)
 
     def last_position(self) -> int:
         return int(self.db.value("SELECT seq FROM sqlite_sequence WHERE name = 'records'") or 0)
@@ -165,15 +163,8 @@ class Shard:
         self.db.close()
 
 
-def _insert(db: sqlite3.Connection, table: str, row: str, values: list[Any]) -> None:
-    """Many rows to a statement, which halves the cost of a small one."""
-    width, done = row.count("?"), 0
-    for rows in (_ROWS_AT_ONCE, 1):
-        step = rows * width
-        starts = range(done, len(values) - step + 1, step)
-        sql = f"INSERT INTO {table} VALUES {','.join([row] * rows)}"
-        db.executemany(sql, (values[start : start + step] for start in starts))
-        done += len(starts) * step
+def _transposed(rows: Sequence[Any], kind: type[Record | Chunk]) -> list[list[Any]]:
+    return [list(map(itemgetter(n), rows)) for n in range(len(kind._fields))]
 
 
 def chunk_range(first: int, last: int) -> tuple[int, int]:

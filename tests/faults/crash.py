@@ -19,8 +19,7 @@ import psutil
 from faults import flows
 
 from flowrt import Document, Flow, testing
-from flowrt.runtime.writer import Submission
-from flowrt.runtime.writes import Write
+from flowrt.runtime.writes import Submission, Write, Writes
 from flowrt.store.verify import verify
 from support import ROOT, wait_until
 
@@ -44,20 +43,22 @@ def write_forever(life):
         )
 
     def acknowledge(submission):
-        for write, result in zip(submission.writes, submission.results):
+        for origin, result in zip(submission.writes.column("origin"), submission.results):
             if result:
-                tell("acknowledged", int(write.origin), result.status, result.error)
+                tell("acknowledged", int(origin), result.status, result.error)
         credit.release()
 
     def compact():
         while True:
             time.sleep(rng.random() / 2)
-            flow._finish_indexers()
+            flow.note_written()
+            flow.finish()
 
     with Flow.load("index.yml") as flow:
         threading.Thread(target=compact, daemon=True).start()
         while credit.acquire() and not flow.gateway.core.error:
-            flow.writer.submit(Submission([draw() for _ in range(rng.randint(1, 12))], acknowledge))
+            writes = Writes.of([draw() for _ in range(rng.randint(1, 12))])
+            flow.writer.submit(Submission(writes, acknowledge))
         raise flow.gateway.core.error
 
 

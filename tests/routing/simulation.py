@@ -130,7 +130,8 @@ class Schedule:
         elif (dice < 0.5 or not able) and self.unsent and self.window.admits(len(self.unsent[0])):
             group = self.unsent.pop(0)
             self.window.take(len(group))
-            self._submit([write for write in group if self.order.enter(write.key, write)])
+            rows = self.order.enter([write.key for write in group], group.__getitem__)
+            self._submit([group[row] for row in rows])
         elif dice < 0.92 and able:
             self._work(rng.choice(able))
         else:
@@ -271,8 +272,7 @@ class Schedule:
             write.ended = True
             if all(each.ended for each in write.group):
                 self.window.release(len(write.group))
-            if successor := self.order.leave(write.key):
-                following.append(successor)
+            following += self.order.leave([write.key])
         self._submit(following)
 
     def _check_outcomes(self, request, writes):

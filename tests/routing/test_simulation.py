@@ -30,7 +30,7 @@ def test_invariants_hold_after_every_step():
         (Core, "_isolate", lambda self, lane, parcel, pieces: self._fail(lane, parcel, BUSY)),
         (Core, "_on_alive", lambda self, event: None),
         (Lane, "free_worker", lambda self, alone: self.workers[0]),
-        (KeyOrder, "enter", lambda self, key, write: True),
+        (KeyOrder, "enter", lambda self, keys, write_at: range(len(keys))),
         (Window, "admits", lambda self, size=0: True),
     ],
 )
