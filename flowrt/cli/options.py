@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ from flowrt.store.succession import current
 
 if TYPE_CHECKING:
     from flowrt.spec.model import FlowSpec
+    from flowrt.store.manifest import Manifest
 
 SOME_FAILED = 3
 
@@ -81,6 +83,19 @@ variables_option = click.option(
     help="Set a variable of the flow.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON only.")
+
+
+def index_spec(flow: str | None, manifest: "Manifest", variables: dict[str, str]) -> "FlowSpec":
+    """The flow that last wrote to a workspace, or a named one, with the variables of that write."""
+    from flowrt.errors import UsageError
+    from flowrt.spec.loader import load_spec
+
+    # With a default in its place, documents would go another way, or to another server.
+    known = {name: os.environ[name] for name in manifest.withheld if name in os.environ} | variables
+    if not flow and (lacking := [name for name in manifest.withheld if name not in known]):
+        options = " ".join(f"--set {name}=..." for name in lacking)
+        raise UsageError(f"a workspace stores no variable that may be a secret. Pass {options}")
+    return load_spec(flow or manifest.flow, known, manifest.variables)
 
 
 def query_spec(flow: str | None, workspace: Path, variables: dict[str, str]) -> "FlowSpec":

@@ -1,7 +1,6 @@
 """A flow tied to a workspace: what each worker is told, and whether the two fit."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,8 +20,7 @@ from flowrt.store import workspace as ws
 from flowrt.store.indexer import Indexer
 from flowrt.store.manifest import MANIFEST_FILE, Identity, Manifest, StoreEntry
 from flowrt.store.succession import refuse_if_replaced
-
-_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|DSN|URL", re.IGNORECASE)
+from flowrt.store.withholding import concealed
 
 
 class Binding(contextlib.ExitStack):
@@ -50,7 +48,6 @@ class Binding(contextlib.ExitStack):
         self._threads = max(1, cores // max(1, sum(p.shards * p.replicas for p in heavy)))
         self.manifest: Manifest | None = None
         self.is_writing = False
-        self._variables = {k: v for k, v in spec.variables.items() if not _SECRET.search(k)}
 
     @property
     def shape(self) -> str:
@@ -101,10 +98,11 @@ class Binding(contextlib.ExitStack):
         outside = [pod.name for pod in self.writers if not is_indexer(pod)]
         wanted = Manifest(
             str(self.spec.path),
-            self._variables,
+            dict(self.spec.variables),
             {pod.name: self._store(pod, self._identities[pod.name]) for pod in self.indexers},
             self._declared_encoders() if self.indexers else [],
             self._writer_shards | {name: self.pools[name].shards for name in outside},
+            shape=self.shape,
         )
         with contextlib.ExitStack() as lock:
             lock.callback(ws.WriteLock(self.workspace).close)
@@ -137,7 +135,7 @@ class Binding(contextlib.ExitStack):
             return
         manifest = Manifest.read(self.workspace)
         # A message about a misfit names the commands that would rebuild with these.
-        manifest.variables |= self._variables
+        manifest = replace(manifest, variables=manifest.variables | dict(self.spec.variables))
         for pod in self.indexers:
             assert pod.executor
             spelled = {"class", *pod.executor.recipe.arguments}
@@ -167,7 +165,9 @@ class Binding(contextlib.ExitStack):
 
 def _identity(pod: PodSpec) -> dict[str, Any]:
     assert pod.executor
-    return dict(pod.executor.identity)
+    identity = dict(pod.executor.identity)
+    # A reader takes an indexer's settings from the manifest.
+    return identity if is_indexer(pod) else concealed(identity)
 
 
 def _is_heavy(pod: PodSpec) -> bool:

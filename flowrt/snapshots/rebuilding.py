@@ -24,6 +24,7 @@ from flowrt.spec.schema import PodOptions
 from flowrt.store.ledger import Entry, Failure, Ledger
 from flowrt.store.manifest import Identity, Manifest
 from flowrt.store.shard import Record
+from flowrt.store.withholding import concealed
 
 _RECALL = ".reuse"
 # A chunk's version, digest and vector.
@@ -122,11 +123,11 @@ class _Binding(Binding):
 
 
 def _stores_with_vectors_of(pod: PodSpec, spec: FlowSpec, old: Manifest) -> list[str]:
-    if not (pod.executor and is_encoder(pod) and pod.executor.identity in old.encoders):
+    if not (pod.executor and is_encoder(pod) and concealed(pod.executor.identity) in old.encoders):
         return []
     # A pod that is no encoder, and yet gave vectors, may have changed those that were stored.
     encoders = [each.executor.identity for each in spec.pods if each.executor and is_encoder(each)]
-    if any(each not in encoders for each in old.encoders):
+    if any(each not in concealed(encoders) for each in old.encoders):
         return []
     followers = [each for each in spec.pods if pod.name in each.needs]
     takes_units = all(

@@ -31,6 +31,9 @@ class SearchIndex(Stream):
         assert scheme
         self.path = None
         self.address = self.name = self.root_name = without_secrets(url).rstrip("/")
+        if "@" in self.address.rpartition("/")[0]:
+            # The address still holds the password, so it is not shown.
+            raise UsageError(f"in the password of an {scheme[0]} input, write / as %2F")
         server, _, self._index = url[scheme.end() :].rstrip("/").rpartition("/")
         if not server or "?" in self._index:
             raise UsageError(f"write the input {self.address} as {scheme[0]}host:port/index")

@@ -8,6 +8,7 @@ from typing import Any
 
 from flowrt.errors import RunError, WorkspaceError
 from flowrt.store.database import MAKE_ROOM, sync
+from flowrt.store.withholding import concealed, is_secret
 
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"
@@ -32,6 +33,16 @@ class Manifest:
     encoders: list[Identity] = field(default_factory=list)
     # The shard counts of stateful pods that are no indexers.
     writers: dict[str, int] = field(default_factory=dict)
+    # The names of the variables that were given too, but may be secrets.
+    withheld: list[str] = field(default_factory=list)
+    # The hash of the flow that made every document, if one did.
+    shape: str = ""
+
+    def __post_init__(self) -> None:
+        secrets = {name for name, value in self.variables.items() if is_secret(name, value)}
+        self.variables = {k: v for k, v in self.variables.items() if k not in secrets}
+        self.withheld = sorted({*self.withheld, *secrets})
+        self.encoders = concealed(self.encoders)
 
     @classmethod
     def read(cls, workspace: Path) -> "Manifest":

@@ -25,6 +25,7 @@ def _remedy(workspace: Path, wanted: Manifest) -> str:
     ends = ("", "-snapshot", "-new")
     old, snapshot, new = (os.path.relpath(workspace) + end for end in ends)
     settings = [word for pair in wanted.variables.items() for word in ("--set", "=".join(pair))]
+    settings += [word for name in wanted.withheld for word in ("--set", f"{name}=...")]
     commands = (
         ["snapshot", snapshot, "-w", old],
         ["reindex", snapshot, os.path.relpath(wanted.flow), *settings, "-w", new],
@@ -87,6 +88,7 @@ def prepare_for_writing(workspace: Path, wanted: Manifest, pods: Sequence[Identi
     for name, store in wanted.stores.items():
         check_store(workspace, manifest, name, store)
     manifest.stores = wanted.stores
+    manifest.shape = wanted.shape if empty or stored.shape == wanted.shape else ""
     for encoder in wanted.encoders:
         admit_encoder(workspace, manifest, encoder, pods)
     manifest.write(workspace)

@@ -7,6 +7,8 @@ import pytest
 from aiohttp import web
 from snapshots.states import sentences
 
+from flowrt.errors import UsageError
+from flowrt.sources.search_index import SearchIndex
 from mock_services import serving
 from services import ask, opensearch  # noqa: F401
 
@@ -98,6 +100,12 @@ def test_a_partial_page_is_an_error_and_prunes_nothing(project):
             assert said in error and "sesame" not in error
     assert len(exported(project, "workspace")) == 3 and scroll.cleared == 6
     assert b"sesame" not in (project.workspace / "ledger.db").read_bytes()
+
+
+def test_a_password_with_a_slash_is_not_shown():
+    with pytest.raises(UsageError, match="%2F") as raised:
+        SearchIndex("opensearch://me:open/sesame@localhost/news")
+    assert "sesame" not in str(raised.value)
 
 
 def test_one_id_in_two_indexes_is_not_overwritten(project):

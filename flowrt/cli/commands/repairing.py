@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from flowrt.cli.options import SOME_FAILED, command, json_option, variables_option
+from flowrt.cli.options import SOME_FAILED, command, index_spec, json_option, variables_option
 from flowrt.cli.output import excerpt, plain, print_json
 
 
@@ -45,13 +45,12 @@ def retry(variables: dict[str, str], as_json: bool, workspace: Path) -> None:
     from flowrt.cli import progress
     from flowrt.flow import Flow
     from flowrt.runtime.index_run import Report
-    from flowrt.spec.loader import load_spec
     from flowrt.store.manifest import Manifest
 
     manifest, report = Manifest.read(workspace), Report()
-    spec = load_spec(manifest.flow, variables, manifest.variables)
+    spec = index_spec(None, manifest, variables)
     # A writer stores its variables, and these must outlast it.
-    spec = replace(spec, variables=manifest.variables | variables)
+    spec = replace(spec, variables={**spec.variables, **manifest.variables, **variables})
     with (
         Flow(spec, workspace, lazy=True) as flow,
         progress.reported(report, as_json, progress.Display(spec)),
