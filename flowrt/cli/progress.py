@@ -37,6 +37,9 @@ class Display:
 
     def __init__(self, spec: FlowSpec | None = None, quiet: bool = False) -> None:
         self.spec, self.quiet = spec, quiet
+        self.total: int | None = None
+        # What to say in place of a summary, if there was nothing to do.
+        self.nothing = ""
         self.reading: Reading | None = None
 
     def follow(self, reading: Reading) -> None:
@@ -44,7 +47,7 @@ class Display:
 
     @property
     def expected(self) -> int | None:
-        return self.reading.expected if self.reading else None
+        return self.reading.expected if self.reading else self.total
 
 
 @contextlib.contextmanager
@@ -52,7 +55,7 @@ def reported(report: Report, as_json: bool, display: Display | None = None) -> I
     """Show a run's progress, then its summary. A run that is cut short still says what it did."""
     finished, display = False, display or Display()
     try:
-        with _live(report, display):
+        with live(report, display):
             yield
         finished = True
     finally:
@@ -64,13 +67,15 @@ def reported(report: Report, as_json: bool, display: Display | None = None) -> I
                 print_json(summary(report) | {"skipped": skipped})
             elif display.quiet:
                 console().print(f"{strftime('%X')} {_counts_line(report)}")
+            elif display.nothing and not (report.received or changed):
+                console().print(display.nothing)
             else:
                 print_summary(report, skipped, display.spec)
             sys.stdout.flush()
 
 
 @contextlib.contextmanager
-def _live(report: Report, display: Display) -> Iterator[None]:
+def live(report: Report, display: Display) -> Iterator[None]:
     started, screen = monotonic(), console(stderr=True)
     if not screen.is_terminal:
         yield

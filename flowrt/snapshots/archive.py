@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
-from pydantic import BaseModel, Field, StringConstraints, field_validator
+from pydantic import BaseModel, Field, StringConstraints, ValidationError, field_validator
 
 from flowrt.errors import FlowrtError, RunError, UsageError
 from flowrt.snapshots import tables
@@ -23,10 +23,14 @@ from flowrt.sources.places import without_secrets
 from flowrt.store.database import sync
 from flowrt.store.ledger import Entry
 from flowrt.store.manifest import Manifest
+from flowrt.store.shard import Record
 
 FORMAT = 1
 MANIFEST_FILE = "snapshot.json"
 
+# A restore opens every shard, and a reader keeps a byte for each version number.
+_MAX_SHARDS, _MAX_VERSION = 4096, 1 << 34
+_MAX_MANIFEST_BYTES = 1 << 28
 _BLOCK = 1 << 20
 # Floats and hashes hardly shrink, and trying takes most of the time.
 _INCOMPRESSIBLE = ("vector", "embedding", "digest", "content", "blob")
@@ -42,19 +46,22 @@ class Contents(BaseModel):
     """The manifest. `source` is the stamp of the workspace's ledger."""
 
     format: int = FORMAT
-    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex, pattern=r"^\w{1,64}$")
     taken: str = Field(default_factory=lambda: f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}")
     source: int
     workspace: Manifest
     documents: int = 0
-    last_version: int = 0
+    last_version: int = Field(default=0, ge=0, le=_MAX_VERSION)
     tables: dict[Annotated[str, StringConstraints(pattern=r"^\w+$")], list[Part]] = {}
 
     @field_validator("workspace")
     @classmethod
     def _names_no_path(cls, manifest: Manifest) -> Manifest:
-        if any("/" in name or store.shards < 1 for name, store in manifest.stores.items()):
-            raise ValueError("an indexer has a wrong name or shard count")
+        for name, store in manifest.stores.items():
+            if re.search(r"[/\0]", name) or store.holds not in ("chunks", "documents"):
+                raise ValueError(f"{name!r} is no indexer's name")
+            if not 0 < store.shards <= _MAX_SHARDS:
+                raise ValueError(f"{name!r} must have from 1 to {_MAX_SHARDS} shards")
         return manifest
 
 
@@ -77,6 +84,10 @@ class _Place:
                     raise UsageError("S3 needs an extra: pip install 'flowrt[s3]'") from None
                 raise
         self._root = root.rstrip("/")
+
+    @property
+    def folder(self) -> Path | None:
+        return Path(self._root) if isinstance(self._system, LocalFileSystem) else None
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
@@ -118,7 +129,7 @@ class Draft(_Place):
             write_statistics=["collection", "id", "version"],
             write_page_checksum=True,
         )
-        data = buffer.getvalue().to_pybytes()
+        data = memoryview(buffer.getvalue())
         self._create(part_name(name, len(parts)), data)
         parts.append(
             Part(rows=len(table), bytes=len(data), sha256=hashlib.sha256(data).hexdigest())
@@ -130,11 +141,11 @@ class Draft(_Place):
         text = json.dumps(fields | {"checksum": _checksum(fields)}, indent=1) + "\n"
         self._create(MANIFEST_FILE, text.encode())
 
-    def _create(self, name: str, data: bytes) -> None:
+    def _create(self, name: str, data: bytes | memoryview) -> None:
         path = self._path(name)
         with self._reaching():
-            if not isinstance(self._system, LocalFileSystem):
-                self._system.pipe_file(path, data, mode="create")
+            if not self.folder:
+                self._system.pipe_file(path, bytes(data), mode="create")
                 return
             os.makedirs(folder := Path(path).parent, exist_ok=True)
             with open(path, "xb") as file:
@@ -156,6 +167,8 @@ class Snapshot(_Place):
 
     def _read_manifest(self) -> Contents:
         try:
+            if self._size(MANIFEST_FILE) > _MAX_MANIFEST_BYTES:
+                raise ValueError("it is too large")
             fields = json.loads(self._system.cat_file(self._path(MANIFEST_FILE)))
             if fields["format"] > FORMAT:
                 raise UsageError(
@@ -170,24 +183,49 @@ class Snapshot(_Place):
                 f"{self.name} has no {MANIFEST_FILE}: it is no snapshot, or one that was never "
                 "finished. Take one with `flowrt snapshot`."
             ) from None
-        except (ValueError, KeyError, TypeError) as error:
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+            raise self._damaged(MANIFEST_FILE, problem) from None
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise self._damaged(MANIFEST_FILE, f"is damaged: {error}") from None
 
     def _damaged(self, name: str, problem: str) -> UsageError:
         return UsageError(f"{self.name}/{name} {problem}. Use another copy of the snapshot.")
 
+    def _size(self, name: str) -> int:
+        """Reading a pipe or a device could take for ever."""
+        path = self._path(name)
+        found = self._system.info(os.path.realpath(path) if self.folder else path)
+        if found["type"] != "file":
+            raise self._damaged(name, "is no regular file")
+        return int(found["size"] or 0)
+
     def _check_parts(self) -> None:
-        for table, parts in self.contents.tables.items():
+        listed, sliced = self.contents.tables, tables.schemas_of(self.manifest.stores)
+        for table, schema in (sliced | tables.BOOKS).items():
+            parts = listed.get(table, [])
+            if not parts or (table in sliced and len(parts) != len(listed["ledger"])):
+                raise self._damaged(MANIFEST_FILE, f"does not list every part of `{table}`")
             for number, part in enumerate(parts):
-                name, digest = part_name(table, number), hashlib.sha256()
-                try:
-                    with self._system.open(self._path(name), "rb") as file:
-                        while block := file.read(_BLOCK):
-                            digest.update(block)
-                except FileNotFoundError:
-                    raise self._damaged(name, "is missing") from None
+                self._check_part(part_name(table, number), part, schema)
+
+    def _check_part(self, name: str, part: Part, schema: pa.Schema) -> None:
+        digest = hashlib.sha256()
+        try:
+            if (size := self._size(name)) != part.bytes:
+                raise self._damaged(name, f"is damaged: its size is {size:,}, not {part.bytes:,}")
+            with self._system.open(self._path(name), "rb") as file:
+                while block := file.read(_BLOCK):
+                    digest.update(block)
                 if digest.hexdigest() != part.sha256:
                     raise self._damaged(name, "is damaged: its checksum differs")
+                if pq.read_schema(file) != schema:
+                    raise self._damaged(name, "is damaged: it has other columns")
+        except FileNotFoundError:
+            raise self._damaged(name, "is missing") from None
+        except pa.ArrowInvalid:
+            raise self._damaged(name, "is no Parquet file") from None
 
     def _read(self, table: str, number: int, columns: Sequence[str] | None = None) -> pa.Table:
         path = self._path(part_name(table, number))
@@ -203,12 +241,20 @@ class Snapshot(_Place):
         """It reads the parts of these stores, and no other's."""
         for number in range(len(self.contents.tables["ledger"])):
             rows = tables.rows_of(self._read("ledger", number))
-            records = {}
-            for store in stores:
-                own, chunks = self._names[store]
-                chunk_table = self._read(chunks, number) if chunks else None
-                records[store] = tables.records_of(self._read(own, number), chunk_table)
-            yield tables.Slice([(row[:2], Entry(*row[2:])) for row in rows], records)
+            entries = [(row[:2], Entry(*row[2:])) for row in rows]
+            live = [(entry.version, *key) for key, entry in entries if entry.version]
+            if not all(0 < version <= self.contents.last_version for version, *_ in live):
+                raise self._damaged(part_name("ledger", number), "has a wrong version number")
+            yield tables.Slice(entries, {s: self._records(s, number, live) for s in stores})
+
+    def _records(self, store: str, number: int, live: list[Any]) -> list[Record]:
+        own, chunks = self._names[store]
+        parts = self._read(own, number), self._read(chunks, number) if chunks else None
+        with contextlib.suppress(ValueError, TypeError):
+            records = tables.records_of(*parts)
+            if [record[:3] for record in records] == live:
+                return records
+        raise self._damaged(part_name(own, number), "does not hold what the ledger lists")
 
     def vectors(self, store: str, number: int) -> Iterator[tuple[int, bytes | None, bytes | None]]:
         """The version, digest and vector of each chunk in one of `slices`."""

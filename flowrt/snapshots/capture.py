@@ -1,36 +1,41 @@
 """A live workspace as it stands at one commit, read while its writer goes on."""
 
 import contextlib
-import logging
-import os
 import sqlite3
-import stat
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from urllib.parse import unquote_to_bytes, urlsplit
 
-import xxhash
-
-from flowrt import codec
 from flowrt.document import Key, owner
 from flowrt.errors import WorkspaceError
+from flowrt.runtime.streams import in_requests
+from flowrt.snapshots.media import Files
 from flowrt.snapshots.tables import Slice
 from flowrt.store.catalog import Catalog
 from flowrt.store.ledger import Entry
 from flowrt.store.manifest import Manifest
-from flowrt.store.shard import Chunk, Record, chunk_range
-
-log = logging.getLogger("flowrt")
+from flowrt.store.shard import CHUNK_BITS, Chunk, Record, Shard
 
 # A slice ends at either. It is the unit of work and of memory for every command.
 SLICE_ROWS, SLICE_BYTES = 8192, 8 << 20
-# SQLite holds no value of 1 GB.
-MAX_MEDIA_BYTES = 900_000_000
-_WARNINGS_SHOWN = 10
+# A shard may be on another host, so it is asked for many records at once.
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 512, 1 << 20
 
-_RECORD = "SELECT position, tags, uri, mime_type, text, media FROM records WHERE version = ?"
-_CHUNKS = "SELECT id, tags, digest, vector, text, x'' FROM chunks WHERE rowid BETWEEN ? AND ?"
+_SIZES = """
+    SELECT version, length(tags) + length(text) + ifnull(length(media), 0) + chunks * 2048
+    FROM records WHERE version IN ({})
+"""
+_RECORDS = """
+    SELECT version, collection, id, tags, uri, mime_type, text, media
+    FROM records WHERE version IN ({})
+"""
+_CHUNKS = f"""
+    SELECT version, c.id, c.tags, digest, vector, c.text, x'' FROM records CROSS JOIN chunks AS c
+    ON c.rowid >= position << {CHUNK_BITS} AND c.rowid < (position + 1) << {CHUNK_BITS}
+    WHERE version IN ({{}}) ORDER BY version, c.rowid
+"""
+
+Row = tuple[Key, Entry]
 
 
 class Capture(Catalog):
@@ -44,60 +49,63 @@ class Capture(Catalog):
         # The writer notes an encoder before it publishes any of its vectors.
         self.manifest.encoders = Manifest.read(workspace).encoders
         self.stamp = self.ledger.db.stamp
-        # By problem, the media files that could not be taken as they were indexed.
-        self.media_problems: Counter[str] = Counter()
+        self.files = Files()
 
     def slices(self, stores: Sequence[str], where: str = "true") -> Iterator[Slice]:
         """In the order of writing. The last one may be empty."""
         made, size = Slice([], {name: [] for name in stores}), 0
-        for row in self.books.execute(f"SELECT * FROM documents WHERE {where} ORDER BY version"):
-            if len(made.entries) >= SLICE_ROWS or size >= SLICE_BYTES:
-                yield made
-                made, size = Slice([], {name: [] for name in stores}), 0
-            key, entry = row[:2], Entry(*row[2:])
-            made.entries.append((key, entry))
-            for name in stores if entry.version else ():
-                made.records[name].append(record := self._record(name, key, entry.version))
-                size += len(record.tags) + len(record.text) + len(record.media or b"")
-                size += sum(len(c.tags) + len(c.text) + len(c.vector or b"") for c in record.chunks)
+        for group in self._groups(stores, where):
+            found = {name: self._records(name, group) for name in stores}
+            for key, entry in group:
+                if len(made.entries) >= SLICE_ROWS or size >= SLICE_BYTES:
+                    yield made
+                    made, size = Slice([], {name: [] for name in stores}), 0
+                made.entries.append((key, entry))
+                for name in stores if entry.version else ():
+                    record = self.files.added_to(found[name].pop(entry.version))
+                    made.records[name].append(record)
+                    size += _size(record)
         yield made
 
-    def _record(self, store: str, key: Key, version: int) -> Record:
+    def _groups(self, stores: Sequence[str], where: str) -> Iterator[list[Row]]:
+        """The ledger's rows, as many at a time as have small records."""
+        cursor = self.books.execute(f"SELECT * FROM documents WHERE {where} ORDER BY version")
+        sizes: defaultdict[int, int] = defaultdict(int)
+        while rows := [(row[:2], Entry(*row[2:])) for row in cursor.fetchmany(_ROWS_AT_ONCE)]:
+            sizes.clear()
+            for name in stores:
+                for shard, keys in self._by_shard(name, rows).items():
+                    for version, size in shard.db.rows_in(_SIZES, list(keys)):
+                        sizes[version] += size
+            groups = in_requests(
+                rows, _ROWS_AT_ONCE, lambda: _BYTES_AT_ONCE, lambda row: sizes[row[1].version]
+            )
+            yield from (group for group, _ in groups)
+
+    def _by_shard(self, store: str, rows: Iterable[Row]) -> dict[Shard, dict[int, Key]]:
         shards = self.stores[store]
-        db = shards[owner(key, len(shards))].db
-        if not (rows := db.rows(_RECORD, version)):
-            raise WorkspaceError(f"{db.path} lacks {key[1]!r}. `flowrt verify` tells more.")
-        position, *fields = rows[0]
-        if self.manifest.stores[store].holds == "chunks":
-            chunks = list(map(Chunk._make, db.rows(_CHUNKS, *chunk_range(position, position))))
-            return Record(version, *key, chunks, *fields)
-        return self._with_file(Record(version, *key, (), *fields))
+        dealt: dict[Shard, dict[int, Key]] = defaultdict(dict)
+        for key, entry in rows:
+            if entry.version:
+                dealt[shards[owner(key, len(shards))]][entry.version] = key
+        return dealt
 
-    def _with_file(self, record: Record) -> Record:
-        """A text's file is not needed again, but an image's or a video's is."""
-        is_media = record.mime_type.startswith(("image/", "video/", "audio/"))
-        if not (
-            record.uri.startswith("file:") and (is_media or not record.text + record.mime_type)
-        ):
-            return record
-        blob, *rest = codec.loads(record.media) if record.media else (None, None)
-        if blob is not None:
-            return record
-        path = Path(os.fsdecode(unquote_to_bytes(urlsplit(record.uri).path)))
-        try:
-            found = path.stat()
-            if not stat.S_ISREG(found.st_mode) or found.st_size > MAX_MEDIA_BYTES:
-                raise OSError(0, f"It is no regular file of at most {MAX_MEDIA_BYTES // 10**6} MB")
-            blob = path.read_bytes()
-        except OSError as error:
-            self._warn("missing", f"{str(path)!r} is left out: {error.strerror}")
-            return record
-        checksum = xxhash.xxh3_128_hexdigest(blob)
-        if codec.loads(record.tags).get("checksum", checksum) != checksum:
-            self._warn("changed", f"{str(path)!r} has changed since it was indexed")
-        return record._replace(media=codec.dumps([blob, *rest]))
+    def _records(self, store: str, rows: Iterable[Row]) -> dict[int, Record]:
+        records: dict[int, Record] = {}
+        for shard, keys in self._by_shard(store, rows).items():
+            db, versions = shard.db, list(keys)
+            chunks: defaultdict[int, list[Chunk]] = defaultdict(list)
+            if self.manifest.stores[store].holds == "chunks":
+                for row in db.rows_in(_CHUNKS, versions):
+                    chunks[row[0]].append(Chunk._make(row[1:]))
+            for row in db.rows_in(_RECORDS, versions):
+                records[row[0]] = Record._make((*row[:3], chunks[row[0]], *row[3:]))
+            if lacking := keys.keys() - records.keys():
+                id = keys[min(lacking)][1]
+                raise WorkspaceError(f"{db.path} lacks {id!r}. `flowrt verify` tells more.")
+        return records
 
-    def _warn(self, problem: str, message: str) -> None:
-        self.media_problems[problem] += 1
-        if self.media_problems.total() <= _WARNINGS_SHOWN:
-            log.warning("warning: %s", message)
+
+def _size(record: Record) -> int:
+    chunks = sum(len(c.tags) + len(c.text) + len(c.vector or b"") for c in record.chunks)
+    return len(record.tags) + len(record.text) + len(record.media or b"") + chunks

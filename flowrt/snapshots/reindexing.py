@@ -13,6 +13,7 @@ from flowrt.runtime.planner import is_indexer
 from flowrt.runtime.writes import Write
 from flowrt.snapshots import origin, staging
 from flowrt.snapshots.archive import Snapshot
+from flowrt.snapshots.media import with_safe_links
 from flowrt.snapshots.rebuilding import (
     Rebuild,
     carry_books,
@@ -21,7 +22,7 @@ from flowrt.snapshots.rebuilding import (
     writes_of,
 )
 from flowrt.snapshots.restoring import copy_rows
-from flowrt.spec.model import FlowSpec
+from flowrt.spec.model import GATEWAY, FlowSpec
 from flowrt.store.manifest import Manifest
 
 
@@ -39,7 +40,9 @@ def reindex(
     started, store = monotonic(), document_store(snapshot.manifest, snapshot.name)
     if not any(pod.stateful and not pod.options.read_only for pod in spec.pods):
         raise UsageError(f"{spec.path} stores nothing. Name an index flow.")
-    with staging.staged(target, snapshot.contents.id, replace) as folder:
+    staging.refuse_inside(target, spec.path)
+    job = f"reindex {spec.path} {sorted(spec.variables.items())} {redo}"
+    with staging.staged(target, snapshot, job, replace) as folder:
         if folder is None:
             report.unchanged = snapshot.contents.documents
         elif not redo and _changes_only_layout(snapshot, store, Binding(spec, folder)):
@@ -48,8 +51,8 @@ def reindex(
                 binding.open_for_writing()
             manifest = Manifest.read(folder)
             manifest.encoders = snapshot.manifest.encoders
-            copy_rows(snapshot, folder, manifest)
-            report.indexed = report.sent = report.received = snapshot.contents.documents
+            copy_rows(snapshot, folder, manifest, report)
+            report.indexed = report.received
         else:
             with Rebuild(spec, folder, snapshot.manifest, reuse=not redo) as flow:
                 _open(flow, target)
@@ -73,13 +76,16 @@ def _open(flow: Rebuild, target: Path) -> None:
 def _writes(snapshot: Snapshot, store: str, reused: list[str]) -> Iterator[Write]:
     for number, piece in enumerate(snapshot.slices([store])):
         vectors = chain.from_iterable([snapshot.vectors(name, number) for name in reused])
-        yield from writes_of(piece, store, vectors)
+        yield from writes_of(with_safe_links(piece), store, vectors)
 
 
 def _changes_only_layout(snapshot: Snapshot, store: str, binding: Binding) -> bool:
     """Whether this flow would call every document unchanged, so that its rows can be copied."""
     if not (snapshot.contents.documents and all(map(is_indexer, binding.writers))):
         return False
+    if binding.shape == snapshot.manifest.shape and binding.pods[store].needs != (GATEWAY,):
+        # The stored documents have been through this flow's steps, which must not apply twice.
+        return True
     hash_of = content_hasher(binding.shape)
     return all(
         entry.content == hash_of(doc)

@@ -10,8 +10,10 @@ from typing import Any
 
 from flowrt.document import owner
 from flowrt.runtime.cores import usable_cores
+from flowrt.runtime.index_run import Report
 from flowrt.snapshots import origin, staging, tables
 from flowrt.snapshots.archive import Snapshot
+from flowrt.snapshots.media import with_safe_links
 from flowrt.store.compaction import MAX_SEGMENT_SIZE, Compactor
 from flowrt.store.ledger import Changes, Ledger
 from flowrt.store.manifest import Manifest, StoreEntry
@@ -22,7 +24,13 @@ from flowrt.store.widths import save_widths
 from flowrt.store.workspace import prepare_for_writing, shard_folders
 
 
-def restore(snapshot: Snapshot, target: Path, shards: int | None, replace: bool) -> None:
+def restore(
+    snapshot: Snapshot,
+    target: Path,
+    shards: int | None,
+    replace: bool,
+    report: Report | None = None,
+) -> None:
     """`shards` is a new count for the indexers of chunks or, if there is none, of documents."""
     manifest = deepcopy(snapshot.manifest)
     if shards:
@@ -30,12 +38,12 @@ def restore(snapshot: Snapshot, target: Path, shards: int | None, replace: bool)
         for store in [each for each in stores if each.holds == "chunks"] or stores:
             store.shards = shards
         manifest.variables["SHARDS"] = str(shards)
-    with staging.staged(target, snapshot.contents.id, replace) as folder:
+    with staging.staged(target, snapshot, f"restore {shards}", replace) as folder:
         if folder:
-            copy_rows(snapshot, folder, manifest)
+            copy_rows(snapshot, folder, manifest, report or Report())
 
 
-def copy_rows(snapshot: Snapshot, workspace: Path, manifest: Manifest) -> None:
+def copy_rows(snapshot: Snapshot, workspace: Path, manifest: Manifest, report: Report) -> None:
     staging.clear(workspace)
     prepare_for_writing(workspace, manifest, manifest.encoders)
     with contextlib.ExitStack() as stack:
@@ -45,11 +53,12 @@ def copy_rows(snapshot: Snapshot, workspace: Path, manifest: Manifest) -> None:
         }
         threads = stack.enter_context(ThreadPoolExecutor(usable_cores()))
         ledger.number(snapshot.contents.last_version)
-        for entries, records in snapshot.slices(list(stores)):
+        for entries, records in map(with_safe_links, snapshot.slices(list(stores))):
             dealt = [pair for name in stores for pair in stores[name].deal(records[name])]
             list(threads.map(lambda pair: pair[0].add(pair[1]), dealt))
             born = [entry.version for _, entry in entries if entry.version]
             ledger.publish(Changes(entries, born=born), None)
+            report.sent = report.received = report.received + len(born)
             for store in stores.values():
                 store.seal(MAX_SEGMENT_SIZE // 2)
         for store in stores.values():
@@ -92,6 +101,5 @@ class _Store:
         return dealt.items()
 
     def seal(self, at_least: int) -> None:
-        """One shard at a time, since building an index is what takes memory."""
         for compactor in self._compactors:
             compactor.seal(at_least)

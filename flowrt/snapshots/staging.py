@@ -5,7 +5,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import xxhash
+
 from flowrt.errors import WorkspaceError
+from flowrt.snapshots.archive import Snapshot
 from flowrt.store import leases
 from flowrt.store.database import sync
 from flowrt.store.manifest import MANIFEST_FILE
@@ -20,11 +23,15 @@ _NO_DATA = {_LOCK, "lost+found"}
 
 
 @contextlib.contextmanager
-def staged(target: Path, snapshot_id: str, replace: bool) -> Iterator[Path | None]:
-    """The folder to build in, with what an earlier try left there; None if that try was done."""
-    building, built, moving = (
-        target / f"{state}-{snapshot_id}" for state in (_BUILDING, _BUILT, _MOVING)
-    )
+def staged(target: Path, snapshot: Snapshot, job: str, replace: bool) -> Iterator[Path | None]:
+    """The folder to build in, with what an earlier try left there; None if that try was done.
+
+    `job` says what is made of the snapshot. Another job's result is never taken for this one's.
+    """
+    refuse_inside(target, snapshot.folder)
+    building = target / f"{_BUILDING}-{snapshot.contents.id}"
+    mark = xxhash.xxh3_64_hexdigest(f"{snapshot.contents.id} {job}".encode())
+    built, moving = target / f"{_BUILT}-{mark}", target / f"{_MOVING}-{mark}"
     is_built = built.exists() or moving.exists()
     if not is_built:
         _check(target, building, replace)
@@ -43,6 +50,14 @@ def staged(target: Path, snapshot_id: str, replace: bool) -> Iterator[Path | Non
             built.rename(moving)
             sync(target)
         _move_up(moving, target)
+
+
+def refuse_inside(target: Path, needed: Path | None) -> None:
+    if needed and needed.resolve().is_relative_to(target.resolve()):
+        raise WorkspaceError(
+            f"{needed} is inside {target}, and would be deleted with all that it holds. Move it "
+            "out, or name another workspace with -w."
+        )
 
 
 def _check(target: Path, building: Path, replace: bool) -> None:

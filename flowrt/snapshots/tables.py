@@ -71,6 +71,14 @@ def table_names(stores: Mapping[str, StoreEntry]) -> dict[str, tuple[str, str | 
     return names
 
 
+def schemas_of(stores: Mapping[str, StoreEntry]) -> dict[str, pa.Schema]:
+    """The tables that have a part for each slice."""
+    schemas = {"ledger": LEDGER}
+    for own, chunks in table_names(stores).values():
+        schemas |= {own: RECORDS} | ({chunks: CHUNKS} if chunks else {})
+    return schemas
+
+
 def table_of(rows: Sequence[Sequence[Any]], schema: pa.Schema) -> pa.Table:
     columns = zip(*rows) if rows else [()] * len(schema)
     arrays = [

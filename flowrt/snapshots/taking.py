@@ -44,8 +44,8 @@ def take_snapshot(workspace: Path, destination: str) -> dict[str, Any]:
         "chunks": rows_in(*(chunks for _, chunks in names.values())),
         "failed": rows_in("failures"),
         "bytes": sum(part.bytes for parts in contents.tables.values() for part in parts),
-        "missing_files": live.media_problems["missing"],
-        "changed_files": live.media_problems["changed"],
+        "missing_files": live.files.problems["missing"],
+        "changed_files": live.files.problems["changed"],
     }
 
 

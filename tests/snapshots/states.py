@@ -23,6 +23,10 @@ class Shout(Executor):
             time.sleep(0.02)
         doc.tags["loud"] = doc.text.upper()
 
+class Exclaim(Executor):
+    def process(self, doc):
+        doc.text += "!"
+
 class Picky(Executor):
     def process(self, doc):
         if "bad" in doc.text:

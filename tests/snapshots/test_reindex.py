@@ -74,6 +74,14 @@ def test_sync_goes_on_under_the_new_flow(project):
     assert project.json("index", "index.yml", "notes", "-w", "again")["indexed"] == 2
 
 
+def test_resharding_does_not_apply_a_step_twice(project):
+    flow = write_flows(project, step="Exclaim")
+    flow.write_text(flow.read_text().replace("needs: gateway", "needs: step"))
+    index(project, {"a": "oil"})
+    rebuild(project, snapshot_of(project), flow, "new", SHARDS=3)
+    assert texts_of(project.folder / "new") == {"a": "oil!"} and not encoded(project)
+
+
 def test_chunks_that_came_with_a_document_survive(project):
     chunks = [Document(text="oil", embedding=[3, 4], tags={"n": 1}), Document(text="gas")]
     plain = "\n".join(line for line in INDEX_FLOW.splitlines() if str(PODS) not in line)

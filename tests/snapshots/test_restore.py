@@ -1,9 +1,12 @@
+import hashlib
 import json
+import os
 import random
 import shutil
 import signal
 import subprocess
 import sys
+import uuid
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -14,8 +17,8 @@ from snapshots.states import answers, encoded, index, sentences, state_of, texts
 
 from flowrt import Document, Flow, codec
 from flowrt.errors import UsageError
-from flowrt.snapshots import tables
-from flowrt.snapshots.archive import Snapshot
+from flowrt.snapshots import staging, tables
+from flowrt.snapshots.archive import Snapshot, _checksum
 from flowrt.snapshots.restoring import restore
 from flowrt.snapshots.taking import take_snapshot
 from flowrt.store.shard import Record
@@ -119,6 +122,59 @@ def test_a_bad_snapshot_changes_no_target(project, snapshot):
     said = project.run("reindex", "snapshot", "index.yml", "-w", "new", status=2).stderr
     assert "Upgrade flowrt" in said
     assert state_of(project.workspace) == before and not (project.folder / "new").exists()
+
+
+def forged(snapshot, change, **parts):
+    """A copy with some changes, and with checksums that fit them."""
+    copy = shutil.copytree(snapshot, snapshot.with_name(uuid.uuid4().hex))
+    fields = json.loads((copy / "snapshot.json").read_text())
+    for name, table in parts.items():
+        pq.write_table(table, path := copy / name / "000000.parquet")
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        fields["tables"][name][0] |= {"bytes": path.stat().st_size, "sha256": digest}
+    change(fields)
+    del fields["checksum"]
+    (copy / "snapshot.json").write_text(json.dumps(fields | {"checksum": _checksum(fields)}))
+    return str(copy)
+
+
+def test_a_snapshot_that_contradicts_itself_is_refused_by_name(project, snapshot):
+    documents = pq.read_table(snapshot / "documents")
+    store = {"shards": 1, "holds": "chunks", "identity": {}}
+    for change, parts, named in [
+        (lambda f: f.update(id="x/../.."), {}, "snapshot.json is damaged: id"),
+        (lambda f: f.update(last_version=1 << 60), {}, "snapshot.json is damaged: last_v"),
+        (lambda f: f["workspace"]["stores"].update({"../x": store}), {}, "no indexer's name"),
+        (lambda f: f["workspace"]["stores"]["doc_idx"].update(shards=10**9), {}, "4096 shards"),
+        (lambda f: f["tables"].pop("chunks"), {}, "every part of `chunks`"),
+        (lambda f: f.update(last_version=3), {}, "ledger/000000.parquet has a wrong version"),
+        (len, {"documents": documents.drop_columns("uri")}, "documents/000000.parquet is damaged"),
+        (len, {"documents": documents.slice(1)}, "documents/000000.parquet does not hold"),
+    ]:
+        with pytest.raises(UsageError, match=named):
+            restore(Snapshot(forged(snapshot, change, **parts)), project.workspace, None, True)
+        assert texts_of(project.workspace) == TEXTS
+    (part := snapshot / "chunks/000000.parquet").unlink()
+    os.mkfifo(part)
+    with pytest.raises(UsageError, match="parquet is no regular file"):
+        Snapshot(str(snapshot))
+
+
+def test_replacing_spares_the_snapshot_and_the_flow(project, snapshot):
+    inside = shutil.copytree(snapshot, project.workspace / "backup")
+    flow = shutil.copy(project.index_flow, project.workspace)
+    for command in (["restore", inside], ["reindex", snapshot, flow]):
+        assert "would be deleted" in project.run(*command, "--replace", status=2).stderr
+    assert inside.exists() and os.path.exists(flow)
+
+
+def test_one_jobs_result_is_not_taken_for_anothers(project, snapshot, monkeypatch):
+    source, new = Snapshot(str(snapshot)), project.folder / "new"
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(staging, "_move_up", lambda *_: 1 / 0)
+        restore(source, new, 1, False)
+    restore(source, new, 3, True)
+    assert (new / "chunk_idx-2").exists() and texts_of(new) == TEXTS
 
 
 def test_nothing_is_overwritten_unasked(project, snapshot):

@@ -3,14 +3,15 @@
 import os
 import shlex
 import sys
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
 
 import click
 
-from flowrt.cli.options import SOME_FAILED, command, json_option, variables_option
-from flowrt.cli.output import print_json
+from flowrt.cli.options import SOME_FAILED, command, index_spec, json_option, variables_option
+from flowrt.cli.output import plain, print_json
 from flowrt.errors import UsageError
 
 if TYPE_CHECKING:
@@ -52,20 +53,25 @@ def restore(
     snapshot: str, shards: int | None, replace: bool, as_json: bool, workspace: Path
 ) -> None:
     """Make a working workspace from a snapshot, with no encoding."""
+    from flowrt.cli import progress
+    from flowrt.runtime.index_run import Report
     from flowrt.snapshots import restoring
     from flowrt.snapshots.archive import Snapshot
 
     started, source = monotonic(), Snapshot(snapshot)
-    restoring.restore(source, workspace, shards, replace)
-    documents, taken, seconds = (
-        source.contents.documents,
-        source.contents.taken,
-        monotonic() - started,
-    )
+    documents, taken = source.contents.documents, source.contents.taken
+    display = progress.Display()
+    display.total = documents
+    with progress.live(report := Report(), display):
+        restoring.restore(source, workspace, shards, replace, report)
+    seconds = monotonic() - started
     if as_json:
         print_json({"documents": documents, "taken": taken, "seconds": round(seconds, 3)})
     else:
-        click.echo(f"{workspace}: {documents:,} documents as of {taken}, in {seconds:.1f} s")
+        click.echo(f"{workspace}: {documents:,} documents as of {plain(taken)}, in {seconds:.1f} s")
+        flow = source.manifest.flow
+        lack = "" if os.path.isfile(flow) else " (not found here: name a flow in each command)"
+        click.echo(f"flow: {plain(flow)}{lack}")
 
 
 @command("reindex")
@@ -95,16 +101,12 @@ def reindex(
     from flowrt.spec.loader import load_spec
 
     spec, source, report = load_spec(flow, variables), Snapshot(snapshot), Report()
-
-    class Display(progress.Display):
-        expected = source.contents.documents
-
-        def start(self, running: "FlowSpec") -> None:
-            self.spec = running
-
-    with progress.reported(report, as_json, display := Display()):
+    display = progress.Display()
+    display.total = source.contents.documents
+    start = partial(setattr, display, "spec")
+    with progress.reported(report, as_json, display):
         reindexing.reindex(
-            source, spec, workspace, report, replace=replace, redo=redo, on_start=display.start
+            source, spec, workspace, report, replace=replace, redo=redo, on_start=start
         )
     sys.exit(SOME_FAILED if report.failed else 0)
 
@@ -133,7 +135,6 @@ def cutover(
     from flowrt.cli import progress
     from flowrt.runtime.index_run import Report
     from flowrt.snapshots.cutover import catch_up, cut_over
-    from flowrt.spec.loader import load_spec
     from flowrt.store.manifest import Manifest
 
     built, report = Manifest.read(new), Report()
@@ -141,9 +142,11 @@ def cutover(
         raise UsageError(f"{new} is the live workspace already")
 
     def load_flow() -> "FlowSpec":
-        return load_spec(flow or built.flow, built.variables | variables)
+        return index_spec(flow, built, built.variables | variables)
 
-    with progress.reported(report, as_json):
+    display = progress.Display()
+    display.nothing = f"{new} is up to date"
+    with progress.reported(report, as_json, display):
         if no_switch:
             catch_up(workspace, new, load_flow, report)
         else:

@@ -1,0 +1,115 @@
+"""Images and videos that a workspace holds by reference: into a snapshot, and out of one."""
+
+import contextlib
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import IO
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import xxhash
+from fsspec.core import url_to_fs
+
+from flowrt import codec
+from flowrt.snapshots.tables import Slice
+from flowrt.sources.places import redacted
+from flowrt.store.shard import Record
+
+log = logging.getLogger("flowrt")
+
+# SQLite holds no value of 1 GB.
+MAX_MEDIA_BYTES = 900_000_000
+_WARNINGS_SHOWN = 10
+
+
+def _is_media(record: Record) -> bool:
+    """A text's file is not needed again, but an image's or a video's is."""
+    is_bare_link = not (record.text or record.mime_type)
+    return bool(record.uri) and (
+        is_bare_link or record.mime_type.startswith(("image/", "video/", "audio/"))
+    )
+
+
+def _local_path(uri: str) -> str | None:
+    try:
+        url = urlsplit(uri)
+    except ValueError:
+        return None
+    return os.fsdecode(unquote_to_bytes(url.path)) if url.scheme == "file" else None
+
+
+@contextlib.contextmanager
+def _opened(uri: str, max_bytes: float) -> Iterator[IO[bytes]]:
+    path = _local_path(uri)
+    system, path = url_to_fs(uri) if path is None else (url_to_fs("/")[0], os.path.realpath(path))
+    found = system.info(path)
+    # Opening a pipe or a device could wait for ever.
+    if found["type"] != "file" or (found["size"] or 0) > max_bytes:
+        raise OSError(f"It is no regular file of at most {MAX_MEDIA_BYTES // 10**6} MB")
+    with system.open(path, "rb") as file:
+        yield file
+
+
+class Files:
+    """Reads the files that records name. `problems` counts those "missing" and "changed"."""
+
+    def __init__(self) -> None:
+        self.problems: Counter[str] = Counter()
+
+    def added_to(self, record: Record) -> Record:
+        if not _is_media(record):
+            return record
+        blob, *rest = codec.loads(record.media) if record.media else (None, None)
+        path, checksum = _local_path(record.uri), codec.loads(record.tags).get("checksum")
+        # Another URL is only a link, unless an input read it and noted its checksum.
+        if blob is not None or not (path or (checksum and "://" in record.uri)):
+            return record
+        try:
+            with _opened(record.uri, MAX_MEDIA_BYTES) as file:
+                blob = file.read()
+        except Exception as error:
+            reason = getattr(error, "strerror", None) or redacted(str(error))
+            self._warn("missing", f"{path or record.uri!r} is left out: {reason}")
+            return record
+        if checksum and checksum != xxhash.xxh3_128_hexdigest(blob):
+            self._warn("changed", f"{path or record.uri!r} has changed since it was indexed")
+        return record._replace(media=codec.dumps([blob, *rest]))
+
+    def _warn(self, problem: str, message: str) -> None:
+        self.problems[problem] += 1
+        if self.problems.total() <= _WARNINGS_SHOWN:
+            log.warning("warning: %s", message)
+
+
+def with_safe_links(piece: Slice) -> Slice:
+    """A server sends the file that a `file:` URL names, and a snapshot may come from anywhere.
+
+    So a link stays only to a file with the document's checksum. Any other becomes a plain path,
+    and the next sync reads its document again.
+    """
+    cut = set()
+    for records in piece.records.values():
+        for at, record in enumerate(records):
+            path = _local_path(record.uri) if _is_media(record) else None
+            if path is not None and not _has_its_content(record):
+                records[at] = record._replace(uri="/" + urlsplit(record.uri).path.lstrip("/"))
+                cut.add(record.version)
+    entries = [
+        (key, entry._replace(content=b"", stamp=b"") if entry.version in cut else entry)
+        for key, entry in piece.entries
+    ]
+    return Slice(entries, piece.records)
+
+
+def _has_its_content(record: Record) -> bool:
+    if record.media and isinstance(codec.loads(record.media)[0], bytes):
+        return True
+    if not (checksum := codec.loads(record.tags).get("checksum")):
+        return False
+    digest = xxhash.xxh3_128()
+    with contextlib.suppress(OSError, ValueError), _opened(record.uri, float("inf")) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+        return bool(digest.hexdigest() == checksum)
+    return False
