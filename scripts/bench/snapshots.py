@@ -24,6 +24,7 @@ from flowrt import Document, Flow
 
 PARTS = ("reshard", "live", "opensearch", "memory")
 NOISE = Path(__file__).parent / "peers/snapshots_noise.py"
+INDEX_FLOW = harness.ROOT / "flows/index.yml"
 SINK = '{{pods: [{{name: sink, uses: OpenSearchSink, with: {{url: "{url}", index: {index}}}}}]}}'
 
 
@@ -31,13 +32,18 @@ def flowrt(*arguments: object) -> harness.Run:
     return harness.measure([*FLOWRT, *arguments], sample_seconds=0.25)
 
 
-def model_free_flows(folder: Path) -> Path:
-    """The shipped flows, with random vectors of the same width. Returns the index flow."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in ("query.yml", "index.yml"):
-        text = (harness.ROOT / "flows" / name).read_text()
-        (folder / name).write_text(re.sub(r"TextEncoder\n.*\n.*", f"{NOISE}:Noise", text))
-    return folder / name
+def real_index(data: Path) -> tuple[Path, float]:
+    """Reuters by the shipped flow, and how long that took. Delete the folder to build it anew."""
+    folder = harness.CACHE / "reuters-index"
+    workspace, timing = folder / "workspace", folder / "seconds"
+    if not timing.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        # The model's download is no part of the time.
+        corpus = data / "reuters/corpus.jsonl"
+        flowrt("run", INDEX_FLOW, corpus, "--limit", 1, "--until", "encode")
+        command = [*FLOWRT, "index", INDEX_FLOW, corpus, "--set", "SHARDS=2", "-w", workspace]
+        timing.write_text(str(harness.measure(command).seconds))
+    return workspace, float(timing.read_text())
 
 
 def exported(workspace: Path) -> list[str]:
@@ -48,7 +54,7 @@ def reshard(workspace: Path, snapshot: Path, work: Path, first_run: float, round
     status = json.loads(flowrt("status", "--json", "-w", workspace).output)
     commands = {
         "snapshot": ["snapshot", work / "new", "-w", workspace],
-        "reindex": ["reindex", snapshot, status["flow"], "--set", "SHARDS=8", "-w", work / "new"],
+        "reindex": ["reindex", snapshot, INDEX_FLOW, "--set", "SHARDS=8", "-w", work / "new"],
     }
     seconds: dict[str, list[float]] = {name: [] for name in commands}
     for _ in range(rounds):
@@ -68,7 +74,7 @@ def reshard(workspace: Path, snapshot: Path, work: Path, first_run: float, round
 
 @contextlib.contextmanager
 def searching(workspace: Path) -> Iterator[http.client.HTTPConnection]:
-    command = [*FLOWRT, "search", "--port", "0", "-w", workspace]
+    command = [*FLOWRT, "search", INDEX_FLOW.with_name("query.yml"), "--port", "0", "-w", workspace]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             yield http.client.HTTPConnection(
@@ -146,10 +152,10 @@ def opensearch(prefix: Path, workspace: Path, snapshot: Path, work: Path, rounds
 
 
 def memory(articles: list[dict[str, Any]], work: Path) -> None:
-    flow = model_free_flows(work / "flows")
-    # One chunk a document. The second flow differs, so that `reindex` cannot just copy rows.
-    whole = work / "whole.yml"
-    whole.write_text(re.sub(r"TextSegmenter\n.*\n.*", "_pass", flow.read_text()))
+    # One chunk a document, with a random vector as wide as the default model's.
+    text = re.sub(r"TextEncoder\n.*\n.*", f"{NOISE}:Noise", INDEX_FLOW.read_text())
+    (whole := work / "whole.yml").write_text(re.sub(r"TextSegmenter\n.*\n.*", "_pass", text))
+    # This flow differs, so that `reindex` cannot just copy rows.
     (other := work / "other.yml").write_text(whole.read_text().replace("chunk_seg", "renamed"))
     peaks: dict[str, list[str]] = {"snapshot": [], "restore": [], "reindex": []}
     for times in (1, 10):
@@ -179,13 +185,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--workspace", type=Path, help="Reuters in 2 shards; built if it is absent")
+    parser.add_argument("--workspace", type=Path, help="Reuters in 2 shards; by default cached")
     parser.add_argument("--indexing-seconds", type=float, help="how long building it took")
-    parser.add_argument("--model-free", action="store_true", help="build it with random vectors")
-    parser.add_argument("--documents", type=int, help="the smaller size for `memory`")
+    parser.add_argument("--documents", type=int, default=8000, help="the smaller size for `memory`")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     parts, rounds = options.parts or PARTS, options.rounds
+    workspace, first_run = options.workspace, options.indexing_seconds
+    if workspace and "reshard" in parts and not first_run:
+        parser.error("--workspace needs its --indexing-seconds")
+    if not workspace and set(parts) != {"memory"}:
+        workspace, first_run = real_index(options.data)
     if "opensearch" in parts:
         sys.path.append(str(harness.ROOT / "tests"))
         from services import install_opensearch
@@ -200,15 +210,6 @@ def main() -> None:
             memory(articles[: options.documents], work)
         if set(parts) == {"memory"}:
             return
-        workspace, first_run = options.workspace or work / "workspace", options.indexing_seconds
-        if not workspace.exists():
-            flow = harness.ROOT / "flows/index.yml"
-            if options.model_free:
-                flow = model_free_flows(workspace.with_name(f"{workspace.name}-flows"))
-            built = flowrt("index", flow, options.data / "reuters/corpus.jsonl", "-w", workspace)
-            first_run = first_run or built.seconds
-        elif "reshard" in parts and not first_run:
-            parser.error("an existing --workspace needs its --indexing-seconds")
         flowrt("snapshot", snapshot := work / "snapshot", "-w", workspace)
         if "reshard" in parts:
             reshard(workspace, snapshot, work, first_run, rounds)
