@@ -22,6 +22,8 @@ class _GpuModel(Generic[Input]):
 
     def __init__(self, files: ModelFiles, card: str, precision: Precision) -> None:
         self.files, self.card = files, card
+        # cuDNN's attention builds a plan for each new shape, and nearly every batch has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self._load(torch.float32 if precision == "fp32" else torch.float16)
 
     def _load(self, dtype: Any) -> None:
