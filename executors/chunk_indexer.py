@@ -148,7 +148,7 @@ class ChunkIndexer(TableIndexer):
             try:
                 query = Query.of(doc)
                 found = self._find(doc, query, least)
-                give(doc, [candidates.rows_of(each, query.sort) for each in found])
+                give(doc, [candidates.columns_of(each, query.sort) for each in found])
             except PermanentError as error:
                 doc.fail(error)
 
@@ -159,8 +159,8 @@ class ChunkIndexer(TableIndexer):
     def _attach(self, doc: Document, lists: list[Any]) -> None:
         if len(lists) > 1 and not doc.chunks:
             doc.chunks = [Document(embedding=doc.embedding)]
-        for target, rows in zip((doc, *doc.chunks), lists):
-            found = candidates.from_rows(rows, self._stored)
+        for target, columns in zip((doc, *doc.chunks), lists):
+            found = candidates.from_columns(columns, self._stored)
             target.matches = self._stored.matches(found)
             for match, each, vector in zip(target.matches, found, self._stored.vectors(found)):
                 match.embedding, match.parameters["exactness"] = vector, each.exactness

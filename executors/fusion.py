@@ -1,7 +1,7 @@
 """The arithmetic of ranking: from lists of candidates, each best first, to one."""
 
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from statistics import fmean
 from typing import Literal, TypeVar
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from flowrt.query import FUSION_DEPTH
 from flowrt.store.candidates import Candidate, Source
-from flowrt.store.hits import MAX_PASSAGES
+from flowrt.store.passages import MAX_PASSAGES, pack, unpack
 
 Aggregate = Literal["max", "min", "mean", "sum", "mean_best"]
 Ranking = list[Candidate]
@@ -18,13 +18,11 @@ Read = TypeVar("Read")
 _OVER_PASSAGES: dict[str, Callable[[list[float]], float]] = {"min": min, "mean": fmean, "sum": sum}
 # Among the best fused matches, each score is blended with that of its nearest neighbours.
 _BLENDED, _NEIGHBOURS, _NEIGHBOUR_WEIGHT = 50, 5, 0.3
+_KEY, _ORDER = attrgetter("key"), attrgetter("cost", "key")
 
 
 def ranked(candidates: Iterable[Candidate]) -> Ranking:
-    ranking = sorted(candidates, key=itemgetter(0))
-    if len(set(map(itemgetter(0), ranking))) < len(ranking):
-        ranking.sort(key=itemgetter(0, 1))
-    return ranking
+    return sorted(candidates, key=_ORDER)
 
 
 def read(
@@ -57,8 +55,8 @@ def aggregate(lists: list[Ranking], how: Aggregate, depth: int) -> Ranking:
         if how == "mean_best":
             cost = (unlisted + gains[key]) / len(tops)
         else:
-            scores = [score for each in group for _, score in each.passages or [(0, -each.cost)]]
-            cost = -_OVER_PASSAGES[how](scores)
+            pairs = [pair for each in group for pair in unpack(each.passages) or [(0, -each.cost)]]
+            cost = -_OVER_PASSAGES[how]([score for _, score in pairs])
         head.append(_folded(group, cost))
     return _followed_by(ranked(head), aggregate(lists, "max", depth))
 
@@ -72,11 +70,15 @@ def _by_key(candidates: Iterable[Candidate]) -> dict[bytes, list[Candidate]]:
 
 def _folded(group: list[Candidate], cost: float) -> Candidate:
     """One document's candidates as one, with the best passages of them all."""
-    best: dict[object, float] = {}
-    pairs = [pair for each in group if each.source is group[0].source for pair in each.passages]
+    best: dict[int, float] = {}
+    pairs = unpack(b"".join([each.passages for each in group if each.source is group[0].source]))
     for passage, score in sorted(pairs, key=itemgetter(1), reverse=True):
         best.setdefault(passage, score)
-    return group[0]._replace(cost=cost, passages=list(best.items())[:MAX_PASSAGES])
+    return _rescored(group[0], cost, pack(list(best.items())[:MAX_PASSAGES]))
+
+
+def _rescored(candidate: Candidate, cost: float, passages: bytes) -> Candidate:
+    return tuple.__new__(Candidate, (cost, *candidate[1:3], passages, *candidate[4:]))
 
 
 def _followed_by(head: Ranking, others: Ranking) -> Ranking:
@@ -84,13 +86,13 @@ def _followed_by(head: Ranking, others: Ranking) -> Ranking:
     known = {each.key for each in head}
     tail = [each for each in others if each.key not in known]
     shift = head[-1].cost - tail[0].cost + 1e-6 if tail else 0.0
-    return head + [each._replace(cost=each.cost + shift) for each in tail]
+    return head + [_rescored(each, each.cost + shift, each.passages) for each in tail]
 
 
 def fuse(dense: Ranking, words: Ranking, keyword_weight: float, count: int) -> Ranking:
     """The first `count` by both scores, each scaled to 0..1. A literal match goes ahead."""
     tops = [dense[:FUSION_DEPTH], words[:FUSION_DEPTH]]
-    by_meaning, by_words = ({each.key: each for each in top} for top in tops)
+    by_meaning, by_words = (dict(zip(map(_KEY, top), top)) for top in tops)
     found = by_words | by_meaning
     costs = dict.fromkeys(found, 0.0)
     for top, weight in zip(tops, (1 - keyword_weight, keyword_weight)):
@@ -99,11 +101,11 @@ def fuse(dense: Ranking, words: Ranking, keyword_weight: float, count: int) -> R
         # A keyword list that ends early holds every match there is, so what it lacks scores 0.
         worst = top[-1].cost if len(top) == FUSION_DEPTH or top is tops[0] else 0.0
         span = worst - top[0].cost
-        for each in top:
-            costs[each.key] -= weight * ((worst - each.cost) / span if span else 1.0)
+        for cost, key in map(_ORDER, top):
+            costs[key] -= weight * ((worst - cost) / span if span else 1.0)
     leaders = sorted(zip(costs.values(), costs))[:_BLENDED]
     _blend_with_neighbours([found[key] for _, key in leaders], costs)
-    if most := max((each.exactness for each in tops[1]), default=0.0):
+    if most := max(map(attrgetter("exactness"), tops[1]), default=0.0):
         for key, cost in costs.items():
             costs[key] = (cost - (by_words[key].exactness if key in by_words else 0)) / (1 + most)
     head = []
@@ -117,13 +119,13 @@ def _fused(
     candidate: Candidate, sides: Iterable[tuple[Candidate | None, float]], cost: float
 ) -> Candidate:
     """Passages are scored by their ranks. On a tie, the one with the query's words goes first."""
-    scores: dict[object, float] = {}
+    scores: dict[int, float] = {}
     for side, weight in reversed(list(sides)):
         if side and side.source is candidate.source:
-            for rank, (passage, _) in enumerate(side.passages, 1):
+            for rank, (passage, _) in enumerate(unpack(side.passages), 1):
                 scores[passage] = scores.get(passage, 0.0) + weight / rank
     passages = sorted(scores.items(), key=itemgetter(1), reverse=True)[:MAX_PASSAGES]
-    return candidate._replace(cost=cost, passages=passages)
+    return _rescored(candidate, cost, pack(passages))
 
 
 def _blend_with_neighbours(leaders: Ranking, costs: dict[bytes, float]) -> None:
@@ -138,7 +140,12 @@ def _blend_with_neighbours(leaders: Ranking, costs: dict[bytes, float]) -> None:
     vectors /= np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None] + np.float32(1e-30)
     own = np.array([costs[each.key] for each in leaders])
     similarity = vectors @ vectors.T
-    np.fill_diagonal(similarity, -np.inf)
-    nearest = np.argsort(-similarity, axis=1, kind="stable")[:, :_NEIGHBOURS]
-    blended = (1 - _NEIGHBOUR_WEIGHT) * own + _NEIGHBOUR_WEIGHT * own[nearest].mean(1)
+    rows = nearest = np.arange(len(own))
+    around = np.zeros(len(own))
+    # Each turn rules out the last one found, which at first is the document itself.
+    for _ in range(_NEIGHBOURS):
+        similarity[rows, nearest] = -np.inf
+        nearest = similarity.argmax(1)
+        around += own[nearest]
+    blended = (1 - _NEIGHBOUR_WEIGHT) * own + _NEIGHBOUR_WEIGHT / _NEIGHBOURS * around
     costs.update(zip((each.key for each in leaders), blended.tolist()))

@@ -1,17 +1,19 @@
 """Folds a query's dense and keyword matches into one ranked list of documents."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 from flowrt import Context, Document, Executor, FatalError, Query, codec
 from flowrt.document import Vector
 from flowrt.filters import in_order, sort_value
-from flowrt.query import FUSION_DEPTH
-from flowrt.store.candidates import FOUND, Candidate, Stored, from_rows
+from flowrt.query import FUSION_DEPTH, SKIPPED
+from flowrt.store.candidates import FOUND, Candidate, Stored, from_columns
+from flowrt.store.passages import Passage, pack, unpack
 from flowrt.store.segment import join_key
 from flowrt.store.shard import Shard
 from flowrt_executors import fusion
+from flowrt_executors.document_indexer import DocumentIndexer
 from flowrt_executors.fusion import Aggregate, Ranking
 
 
@@ -45,6 +47,12 @@ class Ranker(Executor):
         is_plain = arguments.get("aggregate", "max") == "max" and not arguments.get("keep")
         return "propose" if is_plain else "propose_deep"
 
+    @classmethod
+    def call_ahead_of(cls, followers: Sequence[type[Executor]]) -> str:
+        """Its own call, given all the pods that follow it. Any other pod may reorder matches."""
+        only_fill = all(each.search is DocumentIndexer.search for each in followers)
+        return "page" if only_fill and cls.search is Ranker.search else "search"
+
     def open(self, context: Context) -> None:
         self._workspace = context.workspace
 
@@ -54,9 +62,14 @@ class Ranker(Executor):
 
     def search(self, docs: list[Document]) -> None:
         for doc in docs:
-            ranking = self._rank(doc, Query.of(doc))
-            doc.matches = fusion.read(ranking, lambda source, group: source.matches(group))
-            doc.parameters["depth"] = len(ranking)
+            _give(doc, self._rank(doc, Query.of(doc)))
+
+    def page(self, docs: list[Document]) -> None:
+        """Read only the matches that were asked for."""
+        for doc in docs:
+            query = Query.of(doc)
+            _give(doc, self._rank(doc, query)[query.offset : query.end])
+            doc.parameters[SKIPPED] = query.offset
 
     def _rank(self, doc: Document, query: Query) -> Ranking:
         count = max(query.end, self.keep)
@@ -88,15 +101,21 @@ class Ranker(Executor):
             pod, _, shard = name.removeprefix(FOUND).rpartition(":")
             if name not in self._shards:
                 self._shards[name] = Stored(Shard(self._workspace / f"{pod}-{shard}"))
+            source = self._shards[name]
             first, *others = codec.loads(doc.parameters.pop(name))
-            words += from_rows(first, self._shards[name])
-            for number, rows in enumerate(others):
-                by_chunk.setdefault((pod, number), []).extend(from_rows(rows, self._shards[name]))
+            words += from_columns(first, source)
+            for number, columns in enumerate(others):
+                by_chunk.setdefault((pod, number), []).extend(from_columns(columns, source))
         # Two stores can find one document.
         distinct: dict[bytes, Candidate] = {}
         for each in fusion.ranked(words):
             distinct.setdefault(each.key, each)
         return list(distinct.values()), list(by_chunk.values())
+
+
+def _give(doc: Document, ranking: Ranking) -> None:
+    doc.matches = fusion.read(ranking, lambda source, group: source.matches(group))
+    doc.parameters["depth"] = len(ranking)
 
 
 def _in_tag_order(candidates: Ranking, sort: str) -> Ranking:
@@ -110,7 +129,9 @@ class _Given:
     def __init__(self, sort: str | None) -> None:
         self._sort = sort
         self._matches: list[Document] = []
-        self._chunks: dict[tuple[bytes, object], Document] = {}
+        # A chunk that comes in several lists has one number.
+        self._numbers: dict[tuple[bytes, object], int] = {}
+        self._chunks: dict[int, Document] = {}
 
     def take(self, query: Document) -> Ranking:
         if not query.matches:
@@ -118,14 +139,19 @@ class _Given:
         rows = []
         for match in query.matches:
             key = join_key(match.key)
-            passages = [((key, each.id or n), each.score) for n, each in enumerate(match.chunks)]
-            self._chunks.update(zip((name for name, _ in passages), match.chunks))
+            passages = pack(self._numbered(key, match.chunks))
             value = sort_value(match.tags, self._sort) if self._sort else None
             exactness = match.parameters.get("exactness", 0.0)
             rows.append((-match.score, key, len(self._matches), passages, exactness, value))
             self._matches.append(match)
         query.matches = []
-        return from_rows(rows, self)
+        return from_columns(zip(*rows), self)
+
+    def _numbered(self, key: bytes, chunks: list[Document]) -> Iterator[Passage]:
+        for place, chunk in enumerate(chunks):
+            number = self._numbers.setdefault((key, chunk.id or place), len(self._numbers))
+            self._chunks[number] = chunk
+            yield number, chunk.score
 
     def matches(self, candidates: Sequence[Candidate]) -> list[Document]:
         return [
@@ -133,7 +159,7 @@ class _Given:
                 score=0.0 - each.cost,
                 embedding=None,
                 parameters={},
-                chunks=[self._chunks[name].copy(score=score) for name, score in each.passages],
+                chunks=[self._chunks[n].copy(score=score) for n, score in unpack(each.passages)],
             )
             for each in candidates
         ]

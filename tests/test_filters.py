@@ -1,10 +1,20 @@
 import datetime
+import random
 
 import pytest
+from searching import shard_of, slice_of
 
 from flowrt import Query
 from flowrt.errors import UsageError
-from flowrt.filters import MAX_CONDITIONS, MAX_NESTING, MAX_VALUES, check_filter, matches
+from flowrt.filters import (
+    MAX_CONDITIONS,
+    MAX_NESTING,
+    MAX_VALUES,
+    check_filter,
+    matches,
+    parse,
+    passes,
+)
 
 TAGS = {
     "year": 2020,
@@ -102,3 +112,42 @@ def test_a_wrong_filter_is_refused_with_its_cause(filter, message):
 def test_a_wrong_option_is_named(name, value):
     with pytest.raises(UsageError, match=f"`{name}`"):
         Query.checked(**{name: value})
+
+
+KEYS = [*TAGS, "author.name", "name", "size", "", ".", "$", "$x", "\ud800", "\0", 1, None]
+OPERATORS = ["$eq", "$ne", "$gt", "$gte", "$lt", "$lte", "$in", "$nin", "$exists"]
+OPERATORS += ["$and", "$or", "$not"]
+SCALARS = [0, -1, 2020, 2**63, 2**64, -(2**70), 0.5, float("inf"), float("nan"), True, False, None]
+SCALARS += ["", "oil", "7", "\udfff", b"x", datetime.date.max, datetime.datetime.min, {1}, object]
+SCALARS += ["2020-12", "2020-13", "0000-01", "9999-12", "2021-01-01", "0001-01-01T00:00+23:59"]
+
+
+def anything(rng, depth):
+    if depth and (kind := rng.random()) < 0.7:
+        size = rng.choice([0, 1, 1, 1, 1, 1, 2, 3])
+        if kind < 0.2:
+            return [anything(rng, depth - 1) for _ in range(size)]
+        names = [rng.choice(rng.choice([KEYS, OPERATORS])) for _ in range(size)]
+        return {name: anything(rng, depth - 1) for name in names}
+    return rng.choice(SCALARS)
+
+
+def test_any_value_is_refused_or_means_the_same_to_the_index(tmp_path):
+    rng = random.Random(0)
+    storable = [each for each in SCALARS[:15] if each not in (2**64, -(2**70))] + SCALARS[-6:]
+    tags = [TAGS, {}, *({name: rng.choice(storable) for name in TAGS} for _ in range(12))]
+    shard, accepted = shard_of(tmp_path, tags), 0
+    columns = slice_of(shard).segment.columns
+    shard.close()
+    for _ in range(8000):
+        filter = {rng.choice([*KEYS, "$and", "$or", "$not"]): anything(rng, 3)}
+        try:
+            node = parse(filter)
+        except UsageError as error:
+            assert str(error).encode().startswith(b"`filter`: "), filter
+            continue
+        accepted += 1
+        expected = [passes(node, each) for each in tags]
+        assert columns.passing(node).tolist() == expected, filter
+        assert [not matches({"$not": filter}, each) for each in tags[:2]] == expected[:2], filter
+    assert accepted > 1000

@@ -240,3 +240,59 @@ def check_against(scores, live, found, filter, collection, retrieval, sort):
         kept = sorted(expected if retrieval == "keyword" else expected[:100])
         expected = in_order(((sort_value(live[key].tags, sort), key) for key in kept), sort)
     assert keys == expected
+
+
+REVERSE = """
+import flowrt
+class Reverse(flowrt.Executor):
+    def search(self, docs):
+        for doc in docs:
+            doc.matches = doc.matches[::-1]
+"""
+
+
+def test_a_pod_behind_the_ranker_gets_the_earlier_pages_too(project):
+    with writing(project) as flow:
+        flow.index(Document(id=n, embedding=at_cosine(1 - n / 10)) for n in range(9))
+    last = f"  - {{name: last, uses: '{project.write('reverse.py', REVERSE)}:Reverse'}}\n"
+    with reading(project) as flow:
+        assert ids(flow, [1, 0], offset=3, top_k=2) == ["3", "4"]
+    path = project.folder / "plain_query.yml"
+    path.write_text(f"{path.read_text()}\n{last}")
+    with Flow.load(path, project.workspace) as flow:
+        assert ids(flow, [1, 0], offset=3, top_k=2) == ["1", "0"]
+
+
+ENCODERS = """
+import flowrt
+class Plain(flowrt.Encoder):
+    leaves_queries_alone = True
+    def encode(self, docs, queries):
+        return [[1, len(doc.text)] for doc in docs]
+class Expanding(Plain):
+    def encode(self, docs, queries):
+        for doc in docs:
+            doc.text += " pine"
+        return super().encode(docs, queries)
+"""
+
+
+def test_words_are_counted_beside_an_encoder_only_if_it_leaves_them_alone(project):
+    texts = ["oak", "oak elm", "pine", "elm pine pine", "ash"]
+    with writing(project, 3) as flow:
+        flow.index(Document(id=text, text=text, embedding=[1, len(text)]) for text in texts)
+
+    def scores(flow, query):
+        return [(match.id, match.score) for match in find(flow, query)]
+
+    with reading(project) as flow:
+        plain = scores(flow, Document(text="oak", embedding=[1, 3]))
+        expanded = scores(flow, Document(text="oak pine", embedding=[1, 8]))
+        like = scores(flow, Document(id="ash"))
+    text, module = (project.folder / "plain_query.yml").read_text(), project.write("e.py", ENCODERS)
+    for name, expected in (("Plain", plain), ("Expanding", expanded)):
+        first = f"pods:\n  - {{name: encode, uses: '{module}:{name}'}}"
+        path = project.write("encoding.yml", text.replace("pods:", first))
+        with Flow.load(path, project.workspace) as flow:
+            assert scores(flow, "oak") == expected
+            assert scores(flow, Document(id="ash")) == like

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from flowrt.executor import MAX_AUTO_REPLICAS, Encoder
+from flowrt.executor import MAX_AUTO_REPLICAS, Encoder, Executor
 from flowrt.routing.plan import Plan, Pool, Stage
 from flowrt.spec.model import GATEWAY, FlowSpec, PodSpec
 from flowrt.spec.schema import DEFAULT_CONCURRENCY
@@ -157,21 +157,10 @@ class Planner:
     def _add_pod(self, pod: PodSpec, source: int) -> int:
         if pod.executor is None or not (self.operation == "search" or pod.takes(self.collection)):
             return source
+        if self.operation == "search":
+            return self._add_to_search(pod, source)
         if not pod.stateful:
             return self._add_stateless(pod, source)
-        if self.operation == "search":
-            if not pod.executor.cls.overrides("search"):
-                return source
-            if self.look_up and _offers(pod, "survey") and self.pools[pod.name].shards > 1:
-                source = self._broadcast(pod, source, "survey", counted=False)
-            followers = [each for each in self.spec.pods if pod.name in each.needs]
-            # A ranker reads a shard's files, so it takes whole matches from another host.
-            is_near = len(followers) == 1 and not {pod.name, followers[0].name} & {*self.away}
-            ranker = followers[0].executor if is_near else None
-            if _offers(pod, "propose") and ranker and hasattr(ranker.cls, "asks"):
-                # The ranker takes bare candidates, and reads only those that it keeps.
-                return self._broadcast(pod, source, ranker.cls.asks(ranker.recipe.arguments))
-            return self._broadcast(pod, source, "search", cut=not pod.reduced_later)
         # An indexer hears of no delete: the ledger retires its versions.
         skipped = self.operation == "delete" and is_indexer(pod)
         if self.operation == "map" or pod.options.read_only or skipped:
@@ -182,11 +171,47 @@ class Planner:
             self.outside_writers.append(stage)
         return stage
 
+    def _add_to_search(self, pod: PodSpec, source: int) -> int:
+        assert pod.executor
+        cls = pod.executor.cls
+        if pod.stateful and not cls.overrides("search"):
+            return source
+        if self.look_up and _offers(pod, "survey") and self.pools[pod.name].shards > 1:
+            source = self._add_survey(pod, source)
+        followers = [each for each in self.spec.pods if pod.name in each.needs]
+        # A ranker reads a shard's files, so it takes whole matches from another host.
+        is_near = len(followers) == 1 and not {pod.name, followers[0].name} & {*self.away}
+        ranker = followers[0].executor if is_near else None
+        if _offers(pod, "propose") and ranker and hasattr(ranker.cls, "asks"):
+            # The ranker takes bare candidates, and reads only those that it keeps.
+            return self._broadcast(pod, source, ranker.cls.asks(ranker.recipe.arguments))
+        call = "search"
+        if hasattr(cls, "call_ahead_of") and (rest := self._line_after(pod)) is not None:
+            call = cls.call_ahead_of(rest)
+        return self._broadcast(pod, source, call, cut=not pod.reduced_later)
+
+    def _add_survey(self, pod: PodSpec, source: int) -> int:
+        """It needs no vector, so it runs beside an encoder that adds nothing else."""
+        stage = self.stages[source]
+        ahead = next((each.executor for each in self.spec.pods if each.name == stage.pool), None)
+        if not (ahead and vars(ahead.cls).get("leaves_queries_alone")):
+            return self._broadcast(pod, source, "survey", counted=False)
+        [fork] = stage.needs
+        surveyed = self._broadcast(pod, fork, "survey", counted=False)
+        return self._add(Stage(f"{pod.name}-survey", (source, surveyed), base=fork))
+
+    def _line_after(self, pod: PodSpec) -> list[type[Executor]] | None:
+        """The executors that follow a pod. None if the flow forks or joins behind it."""
+        pods, line = self.spec.pods, []
+        for before, each in itertools.pairwise(pods[pods.index(pod) :]):
+            if each.needs != (before.name,) or not each.executor:
+                return None
+            line.append(each.executor.cls)
+        return line
+
     def _add_stateless(self, pod: PodSpec, source: int) -> int:
         if self.operation == "delete":
             return source
-        if self.operation == "search":
-            return self._broadcast(pod, source, "search", cut=not pod.reduced_later)
         if self.operation == "index" and self.look_up and is_encoder(pod):
             # Only an indexer right behind the encoder holds vectors just as it made them.
             for indexer in self.spec.pods:

@@ -7,7 +7,7 @@ from flowrt.batch import Batch
 from flowrt.document import Document
 from flowrt.errors import DocumentError, UsageError
 from flowrt.filters import Node, parse, passes
-from flowrt.query import Query
+from flowrt.query import SKIPPED, Query
 from flowrt.routing.plan import Plan
 from flowrt.routing.request import Request
 from flowrt.runtime.gateway import Gateway
@@ -77,7 +77,8 @@ class Search:
             matches = answer.matches
             if query.min_score is not None:
                 matches = [match for match in matches if match.score >= query.min_score]
-            answer.matches = matches[query.offset : query.end]
+            start = query.offset - answer.parameters.pop(SKIPPED, 0)
+            answer.matches = matches[start : start + query.top_k]
             if query.fields is not None:
                 for match in answer.matches:
                     _keep_fields(match, query.fields)

@@ -53,7 +53,7 @@ class Strings:
     """Sorted, distinct UTF-8 strings in two arrays. Their byte order is their code point order."""
 
     def __init__(self, text: NDArray[np.uint8], starts: NDArray[np.int64]) -> None:
-        self._text, self._starts = text.data, starts.data
+        self._text, self._starts, self._bounds = text.data, starts.data, starts
 
     @staticmethod
     def pack(name: str, strings: Sequence[bytes]) -> Arrays:
@@ -78,9 +78,9 @@ class Strings:
     def __getitem__(self, index: int) -> bytes:
         return self._text[self._starts[index] : self._starts[index + 1]].tobytes()
 
-    def take(self, indexes: list[int]) -> list[bytes]:
-        text, starts = self._text, self._starts
-        return [text[starts[at] : starts[at + 1]].tobytes() for at in indexes]
+    def take(self, indexes: NDArray[Any]) -> list[bytes]:
+        text, starts, ends = self._text, self._bounds[indexes], self._bounds[1:][indexes]
+        return [text[start:end].tobytes() for start, end in zip(starts.tolist(), ends.tolist())]
 
     def span(self, string: bytes) -> tuple[int, int]:
         """The range that equals a string. If it is absent, an empty one where it would be."""
@@ -117,5 +117,5 @@ def starts_of(lengths: Any) -> NDArray[np.int64]:
 def ranges(starts: NDArray[Any], counts: NDArray[Any]) -> NDArray[np.int64]:
     """The numbers in each of some ranges, one range after another."""
     ends = counts.cumsum()
-    numbers: NDArray[np.int64] = np.repeat(starts - ends + counts, counts)
+    numbers: NDArray[np.int64] = (starts - ends + counts).repeat(counts)
     return numbers + np.arange(len(numbers))

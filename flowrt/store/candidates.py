@@ -10,20 +10,24 @@ from flowrt import codec
 from flowrt.document import Document, Vector
 from flowrt.filters import Scalar
 from flowrt.store.hits import Hits, first
+from flowrt.store.passages import unpack
 from flowrt.store.shard import CHUNK_BITS, Shard
 from flowrt.store.view import View
 
 # In a query's parameters: "found:POD:SHARD" holds that shard's lists of candidates.
 FOUND = "found:"
 
+# Candidates as they travel: a list for each of their fields but the source.
+Columns = list[list[Any]]
+
 
 class Candidate(NamedTuple):
-    """Candidates sort best first. `position` and the passages' ids mean something to `source`."""
+    """Candidates sort best first. `position` and the ids in `passages` are its `source`'s own."""
 
     cost: float
     key: bytes
     position: int
-    passages: Sequence[tuple[Any, float]]
+    passages: bytes
     exactness: float
     sort_value: Scalar | None
     source: "Source"
@@ -36,27 +40,27 @@ class Source(Protocol):
         """The vector of each candidate's first passage."""
 
 
-def rows_of(found: Iterable[Hits], sort: str | None) -> list[Any]:
-    """Each candidate's fields but for its source, ready to be packed."""
-    rows: list[Any] = []
+def columns_of(found: Iterable[Hits], sort: str | None) -> Columns:
+    columns: Columns = [[] for _ in Candidate._fields[:-1]]
+    costs, keys, positions, packed, exact, values = columns
     for segment, documents, scores, passages, exactness in found:
-        values: Iterable[Scalar | None] = repeat(None)
+        costs += (-scores).tolist()
+        keys += segment.keys_of(documents)
+        positions += segment.positions[documents].tolist()
+        packed += passages(documents)
+        exact += exactness(documents).tolist() if exactness else [0] * len(documents)
         if sort and (column := segment.columns.get(sort.removeprefix("-"))):
             codes = segment.columns.order(sort)[1][documents].tolist()
-            values = [None if code < 0 else column.value(code) for code in codes]
-        rows += zip(
-            (-scores).tolist(),
-            segment.keys_of(documents),
-            segment.positions[documents].tolist(),
-            passages(documents),
-            exactness(documents).tolist() if exactness else repeat(0.0),
-            values,
-        )
-    return rows
+            values += [None if code < 0 else column.value(code) for code in codes]
+        else:
+            values += [None] * len(documents)
+    return columns
 
 
-def from_rows(rows: Iterable[Sequence[Any]], source: Source) -> list[Candidate]:
-    return [tuple.__new__(Candidate, (*row, source)) for row in rows]
+def from_columns(columns: Iterable[Iterable[Any]], source: Source) -> list[Candidate]:
+    # Without the named tuple's constructor, which is Python code.
+    made: Iterable[Any] = map(tuple.__new__, repeat(Candidate), zip(*columns, repeat(source)))
+    return list(made)
 
 
 def everything(view: View) -> list[Hits]:
@@ -67,8 +71,8 @@ def everything(view: View) -> list[Hits]:
     ]
 
 
-def _no_passages(documents: Any) -> list[list[tuple[int, float]]]:
-    return [[] for _ in documents]
+def _no_passages(documents: Any) -> list[bytes]:
+    return [b""] * len(documents)
 
 
 def first_in_order(found: Iterable[Hits], sort: str, depth: int) -> list[Hits]:
@@ -88,23 +92,25 @@ class Stored:
         sql = "SELECT position, version, collection, id, tags FROM records WHERE position IN ({})"
         records = {row[0]: row for row in db.rows_in(sql, [each.position for each in candidates])}
         sql = "SELECT rowid, id, text, tags FROM chunks WHERE rowid IN ({})"
-        rowids = [rowid for each in candidates for rowid, _ in each.passages]
+        passages = [unpack(each.passages) for each in candidates]
+        rowids = [rowid for pairs in passages for rowid, _ in pairs]
         chunks = {row[0]: row for row in db.rows_in(sql, rowids)}
         matches = []
-        for each in candidates:
+        for each, pairs in zip(candidates, passages):
+            found = []
+            for rowid, score in pairs:
+                _, id, text, tags = chunks[rowid]
+                found.append(Document(id=id, text=text, tags=codec.loads(tags), score=score))
             _, version, collection, id, tags = records[each.position]
             # Subtracting gives 0.0 where negating would give -0.0.
             match = Document(id=id, collection=collection, version=version, score=0.0 - each.cost)
-            match.tags = codec.loads(tags)
-            for rowid, score in each.passages:
-                _, id, text, tags = chunks[rowid]
-                match.chunks.append(Document(id=id, text=text, tags=codec.loads(tags), score=score))
+            match.tags, match.chunks = codec.loads(tags), found
             matches.append(match)
         return matches
 
     def vectors(self, candidates: Sequence[Candidate]) -> list[Vector | None]:
         rowids = [
-            each.passages[0][0] if each.passages else each.position << CHUNK_BITS
+            pairs[0][0] if (pairs := unpack(each.passages)) else each.position << CHUNK_BITS
             for each in candidates
         ]
         sql = "SELECT rowid, vector FROM chunks WHERE rowid IN ({}) AND vector IS NOT NULL"

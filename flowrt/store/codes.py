@@ -7,7 +7,7 @@ products, with one more dimension that carries each vector's length for Euclidea
 
 import hashlib
 import math
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,9 @@ _CONFIDENCE = 2.75
 # Narrower vectors mix less well, so their errors have longer tails and get more room.
 _WELL_MIXED = 384
 _BLOCK = 1024
+_SCANNED_TOGETHER = 64
+# faiss divides by the size of a query.
+_LEAST_LENGTH = 1e-18
 
 
 @cache
@@ -60,6 +63,18 @@ def _rotated(vectors: Vector, extra: Vector | float) -> Vector:
     return grid.reshape(count, -1)
 
 
+class Probe:
+    """A query, made ready once for the codes of all segments."""
+
+    def __init__(self, query: Vector, by_distance: bool) -> None:
+        self.query, self.by_distance = query, by_distance
+
+    @cached_property
+    def rotated(self) -> Vector:
+        rotated: Vector = _rotated(self.query[None], 0.0)[0]
+        return rotated
+
+
 def _gain(spread: float) -> float:
     """The factor by which the quantiser shrinks a Gaussian with this standard deviation."""
     inner, outer = map(float, _LEVELS[2:])
@@ -76,13 +91,14 @@ class Codes:
         self._mean = arrays["code_mean"]
         self._scale, self._middle, self._weight, gain = arrays["code_scales"].tolist()
         self._margin = _CONFIDENCE * _ERROR * max(1.0, _WELL_MIXED / len(self._mean)) ** 0.25
+        self._origin = _rotated(self._mean[None], -self._weight)[0]
         pairs = _rotation(len(self._mean) + 1)[0][0].size // 2
         plain = faiss.IndexPQ(2 * pairs, pairs, 4, faiss.METRIC_INNER_PRODUCT)
         centroids = np.stack([np.tile(_LEVELS, 4), np.repeat(_LEVELS, 4)], 1) / gain
         faiss.copy_array_to_vector(np.tile(centroids.ravel(), pairs), plain.pq.centroids)
         plain.is_trained = True
         plain.add_sa_codes(raw)
-        self._index: Any = faiss.IndexPQFastScan(plain)
+        self._index: Any = faiss.IndexPQFastScan(plain, _SCANNED_TOGETHER)
         # It points into `plain`, and only a debugging mode of the scan reads it.
         self._index.orig_codes = None
         self._faiss: Any = faiss
@@ -116,25 +132,29 @@ class Codes:
         return {"codes": codes, "code_mean": mean, "code_scales": scales}
 
     def scan(
-        self, query: Vector, by_distance: bool, count: int, bitmap: NDArray[np.uint8] | None
-    ) -> tuple[Numbers, NDArray[np.float64]]:
-        """The most promising rows, best first, and a score that each is unlikely to exceed.
+        self, probe: Probe, count: int, bitmap: NDArray[np.uint8] | None
+    ) -> tuple[Numbers, NDArray[np.float64]] | None:
+        """The most promising rows, best first, and a closeness that each is unlikely to exceed.
 
-        A score is a dot product or, `by_distance`, minus half the squared distance.
+        Closeness is a dot product or, `by_distance`, minus half the squared distance. None for
+        a query with no direction, such as all zeros.
         """
-        if by_distance:
-            centred = query - self._mean
-            probe = _rotated(centred[None], self._weight)
-            squared = float(centred @ centred)
-            shift, length = -self._middle - squared / 2, math.sqrt(squared + self._weight**2)
+        aim = probe.rotated - self._origin if probe.by_distance else probe.rotated
+        squared = float(aim.dot(aim))
+        if (length := math.sqrt(squared)) < _LEAST_LENGTH:
+            return None
+        if probe.by_distance:
+            shift = -self._middle - (squared - self._weight**2) / 2
         else:
-            probe = _rotated(query[None], 0.0)
-            shift, length = float(query @ self._mean), math.sqrt(query @ query)
-        options = None
+            shift = float(probe.query.dot(self._mean))
+        faiss, options = self._faiss, None
         if bitmap is not None:
-            selector = self._faiss.IDSelectorBitmap(bitmap)
-            options = self._faiss.SearchParameters(sel=selector)
-        estimates, rows = self._index.search(probe / length, count, params=options)
-        found = rows[0] >= 0
-        bounds = estimates[0][found].astype(np.float64) + self._margin
-        return rows[0][found], bounds * (length * self._scale) + shift
+            selector = faiss.IDSelectorBitmap(bitmap)
+            options = faiss.SearchParameters(sel=selector)
+        estimates, rows = self._index.search(aim[None], count, params=options)
+        estimates, rows = estimates[0], rows[0]
+        if rows[-1] < 0:
+            estimates, rows = estimates[rows >= 0], rows[rows >= 0]
+        bounds = np.multiply(estimates, self._scale, dtype=np.float64)
+        bounds += self._margin * length * self._scale + shift
+        return rows, bounds

@@ -5,13 +5,17 @@ exactly until no bound that is left could reach the results. So data that codes 
 time, and not recall.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from flowrt.document import Vector
+from flowrt.store import passages
 from flowrt.store.arrays import ranges
-from flowrt.store.hits import Hits, Passages, Scores, best, best_passages, floor_of
+from flowrt.store.codes import Probe
+from flowrt.store.hits import Hits, Scores, best, floor_of
 from flowrt.store.timeline import Numbers
 from flowrt.store.view import Slice, View
 
@@ -22,104 +26,125 @@ EXACT_VECTORS = 20_000
 # Up to this many bytes of them, they may stay in memory. Beyond it, only their codes do.
 RESIDENT_BYTES = 256 << 20
 
-_BLOCK = 2048
+# Vectors are scored this many at a time, so that their copy stays in the cache.
+_BLOCK = 256
+_IN_PLACE = 2048
 # Reading a vector from disk costs as much as scanning this many in place.
 _READ_COST = 16
 # Covers the rounding of float32, where codes have nearly no error of their own.
 _ROUNDING = 1e-6
+_NO_ROWS, _NO_SCORES = np.zeros(0, np.int64), np.zeros(0, np.float32)
 
 
 class _Scan:
     """One slice's part in a search. `rows` have been scored, and `scores` are theirs."""
 
-    def __init__(self, part: Slice, query: Vector, metric: Metric, resident: bool) -> None:
-        self.part, self.segment, self.query, self.metric = part, part.segment, query, metric
-        self.read = part.segment.vectors.__getitem__ if resident else part.segment.read_vectors
-        self.rows: Numbers = np.zeros(0, np.int64)
-        self.scores: Scores = np.zeros(0, np.float32)
-        # The rows that the codes propose, best first, of which the first `taken` are scored.
-        self.proposed: Numbers = self.rows
-        self.bounds: Scores = self.scores
-        self.taken, self.has_more = 0, False
-        self.all_scores: Scores | None = None
+    rows: Numbers = _NO_ROWS
+    scores: Scores = _NO_SCORES
+    # The rows that the codes propose and that are yet to be scored, best first.
+    proposed: Numbers = _NO_ROWS
+    bounds: Scores = _NO_SCORES
+    has_more = False
+    all_scores: Scores | None = None
+
+    def __init__(self, part: Slice, probe: Probe, metric: Metric, resident: bool) -> None:
+        self.part, self.segment, self.probe = part, part.segment, probe
+        self.metric, self.resident = metric, resident
 
     def score(self, vectors: Vector) -> Scores:
         """Not by BLAS, whose last bits depend on a row's place in the matrix."""
         if self.metric == "euclidean":
-            gaps = vectors - self.query
+            gaps = vectors - self.probe.query
             distances = np.sqrt(np.einsum("ij,ij->i", gaps, gaps), dtype=np.float64)
             return np.asarray(1 / (1 + distances))
-        return np.asarray(np.einsum("ij,j->i", vectors, self.query))
+        scores: Scores = np.einsum("ij,j->i", vectors, self.probe.query)
+        return scores
 
     def score_rows(self, rows: Numbers) -> Scores:
         if self.all_scores is not None:
             return self.all_scores[rows]
         if len(rows) <= _BLOCK:
-            return self.score(self.read(rows))
+            return self.score(self.segment.read_vectors(rows, self.resident))
         blocks = range(0, len(rows), _BLOCK)
         return np.concatenate([self.score_rows(rows[at : at + _BLOCK]) for at in blocks])
 
     def score_all(self) -> None:
         vectors = self.segment.vectors
         if self.part.vectors * _READ_COST >= len(vectors):
-            blocks = range(0, len(vectors), _BLOCK)
-            scores = [self.score(vectors[at : at + _BLOCK]) for at in blocks]
+            blocks = range(0, len(vectors), _IN_PLACE)
+            scores = [self.score(vectors[at : at + _IN_PLACE]) for at in blocks]
             self.all_scores = np.concatenate(scores)
-        self.rows = np.flatnonzero(self.part.vector_mask)
+        self.rows = self.part.vector_mask.nonzero()[0]
         self.scores = self.score_rows(self.rows)
-        self.bounds, self.taken = self.bounds[:0], 0
+        self.proposed, self.bounds, self.has_more = _NO_ROWS, _NO_SCORES, False
 
     def propose(self, count: int) -> None:
-        if self.taken * _READ_COST > len(self.segment.vectors) or self.part.vectors <= 64:
+        part, found = self.part, None
+        if len(self.rows) * _READ_COST <= len(self.segment.vectors) and part.vectors > 64:
+            found = self.segment.codes.scan(self.probe, min(count, part.vectors), part.bitmap)
+        if found is None:
             self.score_all()
             return
-        codes, count = self.segment.codes, min(count, self.part.vectors)
-        rows, bounds = codes.scan(self.query, self.metric != "dot", count, self.part.bitmap)
-        if self.metric == "cosine":
-            bounds += 1
-        elif self.metric == "euclidean":
-            bounds = 1 / (1 + np.sqrt(np.maximum(-2 * bounds, 0)))
-        self.has_more = count < self.part.vectors
-        if self.taken:
-            fresh = ~np.isin(rows, self.rows)
-            rows, bounds = rows[fresh], bounds[fresh]
-        self.proposed, self.bounds, self.taken = rows, bounds + _ROUNDING, 0
+        self.proposed, self.bounds = found
+        self.has_more = count < part.vectors
+        if len(self.rows):
+            is_new = np.ones(len(self.segment.vectors), np.bool_)
+            is_new[self.rows] = False
+            fresh = is_new[self.proposed]
+            self.proposed, self.bounds = self.proposed[fresh], self.bounds[fresh]
 
-    def advance(self, floor: float) -> bool:
-        """Score the proposed rows that may reach `floor`. False if that leaves none."""
-        if not len(self.bounds):
+    def advance(self, least: float) -> bool:
+        """Score the proposed rows that may be this close. False if that leaves none."""
+        if end := np.count_nonzero(self.bounds >= least):
+            rows = self.proposed[:end]
+            self.proposed, self.bounds = self.proposed[end:], self.bounds[end:]
+            scores = self.score_rows(rows)
+            if len(self.rows):
+                rows = np.concatenate([self.rows, rows])
+                scores = np.concatenate([self.scores, scores])
+            self.rows, self.scores = rows, scores
+        if len(self.bounds) or not self.has_more:
             return False
-        end = int(np.count_nonzero(self.bounds >= floor))
-        if end > self.taken:
-            rows, self.taken = self.proposed[self.taken : end], end
-            self.rows = np.concatenate([self.rows, rows])
-            self.scores = np.concatenate([self.scores, self.score_rows(rows)])
-        if end < len(self.bounds) or not self.has_more:
-            return False
-        self.taken = len(self.rows)
         self.propose(4 * len(self.rows))
         return True
 
-    def hits(self) -> Hits:
+    def by_document(self) -> tuple[Numbers, Scores]:
         if self.segment.has_one_vector_each or not len(self.rows):
-            return Hits(self.segment, self.rows, self.scores, self.passages)
-        order = self.rows.argsort(kind="stable")
+            return self.rows, self.scores
+        order = self.rows.argsort()
         owners = self.segment.vector_documents[self.rows[order]]
-        starts = np.flatnonzero(np.diff(owners, prepend=-1))
-        scores = np.maximum.reduceat(self.scores[order], starts)
-        return Hits(self.segment, owners[starts], scores, self.passages)
+        is_first = np.ones(len(owners), np.bool_)
+        is_first[1:] = owners[1:] != owners[:-1]
+        starts = is_first.nonzero()[0]
+        return owners[starts], np.maximum.reduceat(self.scores[order], starts)
 
-    def passages(self, documents: Numbers) -> Passages:
+    def passages(self, documents: Numbers) -> Sequence[bytes]:
         segment = self.segment
         if segment.has_one_vector_each:
-            order = self.rows.argsort(kind="stable")
+            order = self.rows.argsort()
             scores = self.scores[order[self.rows.searchsorted(documents, sorter=order)]]
-            pairs = zip(segment.vector_rowids[documents].tolist(), scores.tolist())
-            return [[pair] for pair in pairs]
+            return passages.one_each(segment.vector_rowids[documents], scores)
         starts = segment.vector_starts[documents]
         counts = segment.vector_starts[documents + 1] - starts
         rows = ranges(starts, counts)
-        return best_passages(counts, segment.vector_rowids[rows], self.score_rows(rows), -np.inf)
+        return passages.best_of(counts, segment.vector_rowids[rows], self.score_rows(rows), -np.inf)
+
+
+def _closeness(score: float, metric: Metric) -> float:
+    """The least that the codes may say of a chunk with this score."""
+    score -= _ROUNDING
+    if metric == "euclidean":
+        return -((1 / score - 1) ** 2) / 2 if score > 0 else -math.inf
+    return score - 1 if metric == "cosine" else score
+
+
+def _share(depth: int, shards: int) -> int:
+    """The most of the best `depth` that one shard holds, but for once in a million searches.
+
+    Keys are spread by a hash, so the number is binomial.
+    """
+    mean = depth / shards
+    return min(depth, math.ceil(mean + 4.5 * math.sqrt(mean * (1 - 1 / shards)) + 3))
 
 
 def _in_all_shards(view: View, shards: int) -> int:
@@ -136,20 +161,26 @@ def warm_up(view: View, shards: int = 1) -> None:
 def nearest(view: View, query: Vector, metric: Metric, depth: int, shards: int = 1) -> list[Hits]:
     """Under `cosine`, all vectors have unit length. Scores do not depend on the layout."""
     total = _in_all_shards(view, shards)
-    resident = total * query.nbytes <= RESIDENT_BYTES
-    scans = [_Scan(part, query, metric, resident) for part in view if part.vectors]
+    is_exact, resident = total <= EXACT_VECTORS, total * query.nbytes <= RESIDENT_BYTES
+    depth = depth if is_exact else _share(depth, shards)
+    probe = Probe(query, by_distance=metric != "dot")
+    scans = [_Scan(part, probe, metric, resident) for part in view if part.vectors]
     for scan in scans:
-        if total <= EXACT_VECTORS or not scan.segment.has_codes:
+        if is_exact or not scan.segment.has_codes:
             scan.score_all()
         else:
             scan.propose(192 + 8 * depth)
+
+    def floor() -> float:
+        return floor_of([scan.by_document()[1] for scan in scans], depth)
+
     # Score the most promising chunks until there are enough documents to set a floor.
-    floor, step = -np.inf, 2 * depth
-    while floor == -np.inf and any(scan.taken < len(scan.bounds) for scan in scans):
-        cut = floor_of([scan.bounds[scan.taken : scan.taken + step] for scan in scans], step)
-        for scan in scans:
+    lowest, step = -math.inf, 2 * depth
+    while lowest == -math.inf and (pending := [scan for scan in scans if len(scan.bounds)]):
+        cut = floor_of([scan.bounds[:step] for scan in pending], step)
+        for scan in pending:
             scan.advance(cut)
-        floor, step = floor_of([scan.hits().scores for scan in scans], depth), 4 * step
-    while sum([scan.advance(floor) for scan in scans]):
-        floor = floor_of([scan.hits().scores for scan in scans], depth)
-    return best([scan.hits() for scan in scans], depth)
+        lowest, step = floor(), 4 * step
+    while sum([scan.advance(_closeness(lowest, metric)) for scan in scans]):
+        lowest = floor()
+    return best([Hits(scan.segment, *scan.by_document(), scan.passages) for scan in scans], depth)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from flowrt.store import passages
 from flowrt.store.arrays import ranges
-from flowrt.store.hits import Hits, Passages, Scores, best_passages
+from flowrt.store.hits import Hits, Scores
 from flowrt.store.shard import CHUNK_BITS
 from flowrt.store.terms import Clause
 from flowrt.store.timeline import Numbers
@@ -82,10 +83,12 @@ class _Match:
     def exactness(self, documents: Numbers) -> Scores:
         held = np.zeros(len(documents))
         for index, share in self.shares.items():
-            held += share * np.isin(documents, self.found[index].documents)
+            if len(holders := self.found[index].documents):
+                near = holders.take(holders.searchsorted(documents), mode="clip")
+                held += share * (near == documents)
         return np.minimum(held, 1.0)
 
-    def passages(self, documents: Numbers) -> Passages:
+    def passages(self, documents: Numbers) -> Sequence[bytes]:
         """The chunks that hold most of the query's weight."""
         segment = self.segment
         firsts = segment.chunk_starts[documents]
@@ -95,8 +98,8 @@ class _Match:
         scores = np.zeros(len(chunks))
         for each, weight in zip(self.found, self.weights):
             if len(each.positions):
-                start, end = each.positions.searchsorted(bounds)
-                times = end - start
+                places = each.positions.searchsorted(bounds)
+                times = places[1] - places[0]
                 scores += weight * (K1 + 1) * times / (times + K1)
         rowids = ranges(segment.positions[documents] << CHUNK_BITS, counts)
-        return best_passages(counts, rowids, scores, 0.0)
+        return passages.best_of(counts, rowids, scores, 0.0)

@@ -71,13 +71,13 @@ class Segment:
         return bool((np.diff(self.vector_starts) == 1).all())
 
     def keys_of(self, documents: NDArray[Any]) -> list[bytes]:
-        return self.keys.take(self.key_ranks[documents].tolist())
+        return self.keys.take(self.key_ranks[documents])
 
-    def read_vectors(self, rows: Numbers) -> Vector:
-        """Without making them resident, if there are codes to scan in their place."""
-        if self.has_codes and isinstance(self.arrays, MappedArrays):
+    def read_vectors(self, rows: Numbers, resident: bool) -> Vector:
+        """They need not stay in memory if there are codes to scan in their place."""
+        if not resident and self.has_codes and isinstance(self.arrays, MappedArrays):
             return self.arrays.read("vectors", rows.tolist(), [1] * len(rows))
-        vectors: Vector = self.vectors[rows]
+        vectors: Vector = self.vectors.take(rows, 0)
         return vectors
 
     @classmethod

@@ -1,7 +1,10 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from searching import shard_of
 
+from flowrt.document import owner
 from flowrt.store import dense
 from flowrt.store.arrays import MappedArrays, save_arrays
 from flowrt.store.segment import Segment
@@ -39,9 +42,11 @@ def view_of(folder, documents):
     return segments
 
 
-def top(view, query, metric, depth, exact):
-    # As one of very many shards, it scans codes and reads vectors from disk.
-    found = dense.nearest(view, query, metric, depth, shards=1 if exact else 10_000)
+def top(view, query, metric, depth, exact, shards=1):
+    # As a large index does, it scans codes and reads vectors from disk.
+    limits = {"EXACT_VECTORS": 1 << 30 if exact else 0, "RESIDENT_BYTES": 0}
+    with mock.patch.multiple(dense, **limits):
+        found = dense.nearest(view, query, metric, depth, shards)
     rows = [
         (-score, int(hits.segment.positions[document]) - 1, passages)
         for hits in found
@@ -96,3 +101,24 @@ def test_equal_vectors_are_cut_by_key(tmp_path):
     view = [Slice(each, each.positions > 0) for each in view_of(tmp_path, vectors)]
     found = top(view, vectors[0, 0], "cosine", 5, exact=False)
     assert [row for _, row, _ in found] == [0, 1, 2, 3, 4]
+
+
+def test_a_query_of_zeros_ties_everything_under_dot(tmp_path):
+    vectors = topics(np.random.default_rng(2)).astype(np.float32)
+    view = [Slice(each, each.positions > 0) for each in view_of(tmp_path, vectors[:, None])]
+    found = top(view, np.zeros(WIDTH, np.float32), "dot", 5, exact=False)
+    assert [(cost, row) for cost, row, _ in found] == [(0, row) for row in range(5)]
+
+
+@pytest.mark.parametrize(("shards", "depth"), [(2, 10), (2, 100), (8, 100), (64, 100), (3, 2000)])
+def test_shards_that_each_give_their_share_miss_none_of_the_best(tmp_path, shards, depth):
+    vectors = topics(np.random.default_rng(3)).astype(np.float32)
+    segments = view_of(tmp_path, vectors[:, None])
+    owners = np.array([owner(("default", f"{row:06}"), shards) for row in range(COUNT)])
+    views = [[Slice(s, owners[s.positions - 1] == n) for s in segments] for n in range(shards)]
+    whole = [Slice(each, each.positions > 0) for each in segments]
+    for query in vectors[::1500]:
+        shares = [top(view, query, "euclidean", depth, False, shards) for view in views]
+        assert depth == 10 or max(map(len, shares)) < depth
+        found = sorted(row for share in shares for row in share)[:depth]
+        assert found == top(whole, query, "euclidean", depth, exact=True)

@@ -30,8 +30,8 @@ dense.warm_up(view)
 
 
 def search(query):
-    rows = candidates.rows_of(dense.nearest(view, query, "cosine", 10), None)
-    return [split_key(row[1])[1] for row in sorted(rows)[:10]]
+    costs, keys, *_ = candidates.columns_of(dense.nearest(view, query, "cosine", 10), None)
+    return [split_key(key)[1] for _, key in sorted(zip(costs, keys))[:10]]
 
 
 take_turns(search, np.load(folder / "query_vectors.npy"), time.perf_counter() - started)
