@@ -69,11 +69,11 @@ class Flow:
         workspace: StrPath = "workspace",
         *,
         lazy: bool = False,
-        launcher: Callable[[], Launcher] = LocalLauncher,
+        launcher: Callable[[], Launcher] | None = None,
     ) -> None:
         self.spec = spec
         self.workspace = current(Path(workspace)).resolve()
-        self._lazy, self._make_launcher = lazy, launcher
+        self._lazy, self._make_launcher = lazy, launcher or self._launcher
         self._binding = Binding(spec, self.workspace)
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._gateway: Gateway | None = None
@@ -82,6 +82,7 @@ class Flow:
         self._analytics: Session | None = None
         self._has_vectors_to_reuse = self._needs_upkeep = False
         self._plan = cache(self._make_plan)
+        self._prefetch = cache(lambda: prefetch_of(self.spec, self._binding.pools))
 
     @classmethod
     def load(
@@ -91,9 +92,17 @@ class Flow:
         variables: Mapping[str, object] | None = None,
         *,
         lazy: bool = False,
+        ray: str | None = None,
     ) -> Self:
-        """Raises FlowError, which lists every mistake in the file."""
-        return cls(load_spec(path, variables), workspace, lazy=lazy)
+        """Raises FlowError, which lists every mistake in the file. `ray` is a cluster's address."""
+        return cls(load_spec(path, variables, ray=ray), workspace, lazy=lazy)
+
+    def _launcher(self) -> Launcher:
+        if not self._binding.cluster:
+            return LocalLauncher()
+        from flowrt.cluster.launcher import RayLauncher
+
+        return RayLauncher(self._binding)
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as on_failure:
@@ -156,10 +165,11 @@ class Flow:
         return self._binding.shape
 
     def window(self) -> Window:
-        return Window(prefetch_of(self.spec, self._binding.pools), self.spec.options.prefetch_bytes)
+        return Window(self._prefetch(), self.spec.options.prefetch_bytes)
 
     def _make_plan(self, operation: Operation, look_up: bool = False, route: str = "") -> Plan:
-        return Planner(self.spec, self._binding.pools, operation, look_up, route).plan()
+        pools, away = self._binding.pools, self._binding.away
+        return Planner(self.spec, pools, operation, look_up, route, away).plan()
 
     # Writing
 

@@ -120,7 +120,7 @@ def load_flow(
 ) -> Iterator[Flow]:
     """A running flow whose workers are threads, by default on a temporary workspace."""
     spec = load_spec(path, variables)
-    spec = replace(spec, pods=tuple(map(_debuggable, spec.pods)))
+    spec = replace(spec, pods=tuple(map(_debuggable, spec.pods)), ray=None)
     with (
         tempfile.TemporaryDirectory() as folder,
         Flow(spec, workspace or folder, launcher=ThreadLauncher) as flow,

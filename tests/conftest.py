@@ -4,12 +4,26 @@ import uuid
 
 import psutil
 import pytest
+from cluster.fixtures import launcher, on_ray, ray_cluster  # noqa: F401
 from hypothesis import settings
 
+from services import enter_own_network
 from support import Project, wait_until
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "ray":
+        enter_own_network()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Ray's threads outlast a test, so its tests get a process, and a network, to themselves."""
+    if config.option.markexpr != "ray":
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("ray")])
+        items[:] = [item for item in items if not item.get_closest_marker("ray")]
 
 
 @pytest.fixture

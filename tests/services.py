@@ -35,7 +35,7 @@ def _libc(name, *arguments):
     if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
         pytest.fail(
             f"{name}: {os.strerror(ctypes.get_errno())}. These tests need root, or a shell whose "
-            "only network is loopback. Leave them out with -m 'not opensearch'."
+            "only network is loopback. scripts/test leaves them out."
         )
 
 
@@ -51,6 +51,13 @@ def _inside(namespace=None):
             yield
         finally:
             _libc("setns", home.fileno(), _NEW_NETWORK)
+
+
+def enter_own_network():
+    """For good: this thread, and all that it starts, has only loopback."""
+    if not _is_isolated():
+        _libc("unshare", _NEW_NETWORK)
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def install_opensearch():

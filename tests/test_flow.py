@@ -8,6 +8,8 @@ import pytest
 from flowrt import Document, DocumentError, Flow, RunError, UsageError, WorkspaceError
 from support import INDEX_FLOW
 
+pytestmark = pytest.mark.usefixtures("launcher")
+
 PODS = """
     import os
     from flowrt import Document, Executor

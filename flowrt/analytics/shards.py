@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from flowrt.runtime.gateway import Gateway
 from flowrt.spec.model import GATEWAY
 from flowrt.store.arrays import MappedArrays, save_arrays
 from flowrt.store.compaction import MAX_SEGMENT_SIZE
+from flowrt.store.elsewhere import at_its_host, is_elsewhere
 from flowrt.store.manifest import Manifest
 from flowrt.store.segment import Segment
 from flowrt.store.shard import Record, Shard
@@ -136,7 +137,7 @@ class WorkerShards(Shards):
 class FileShards(Shards):
     """Reads in this process."""
 
-    _readers: list[ShardReader]
+    _readers: Sequence["ShardReader | _FarReader"]
 
     def _send(self, shard: int, ask: Ask) -> Pending:
         def answer() -> Any:
@@ -149,22 +150,54 @@ class FileShards(Shards):
 class WorkspaceShards(FileShards):
     def __init__(self, workspace: Path) -> None:
         manifest = Manifest.read(workspace)
-        name = leading_store(manifest)
-        super().__init__(manifest.stores[name].shards, ReadPoints(workspace))
-        timeline = self.enter_context(contextlib.closing(Timeline(workspace)))
+        super().__init__(manifest.stores[leading_store(manifest)].shards, ReadPoints(workspace))
+        self._readers = _readers_of(workspace, self)
 
-        @cache
-        def opened(store: str | None) -> list[Shard]:
-            folders = shard_folders(workspace, store, manifest.stores[store]) if store else []
-            return [self.enter_context(contextlib.closing(Shard(each))) for each in folders]
 
-        documents = opened(first_store(manifest, "documents"))
-        language = manifest.stores[name].identity.get("language")
-        analyzer = Analyzer(language) if language else None
-        self._readers = [
-            ShardReader(each, Views(each, timeline).at, documents, analyzer)
-            for each in opened(name)
-        ]
+def _readers_of(workspace: Path, stack: contextlib.ExitStack) -> list["ShardReader | _FarReader"]:
+    manifest = Manifest.read(workspace)
+    name = leading_store(manifest)
+    timeline = stack.enter_context(contextlib.closing(Timeline(workspace)))
+
+    @cache
+    def opened(store: str | None) -> list[Shard]:
+        folders = shard_folders(workspace, store, manifest.stores[store]) if store else []
+        return [stack.enter_context(contextlib.closing(Shard(each))) for each in folders]
+
+    documents = opened(first_store(manifest, "documents"))
+    language = manifest.stores[name].identity.get("language")
+    analyzer = Analyzer(language) if language else None
+    return [
+        _FarReader(each.folder, number)
+        if is_elsewhere(each.folder)
+        else ShardReader(each, Views(each, timeline).at, documents, analyzer)
+        for number, each in enumerate(opened(name))
+    ]
+
+
+class _FarReader(NamedTuple):
+    """A pinned shard answers on its own host, where its indexes are."""
+
+    folder: Path
+    number: int
+
+    def answer(self, ask: Ask) -> Any:
+        return _answer(self.folder, self.number, codec.dumps(ask))
+
+
+_node_lock = threading.Lock()
+
+
+@cache
+def _readers_on_node(workspace: Path) -> list[ShardReader | _FarReader]:
+    # A keeper ends with the process that it serves.
+    return _readers_of(workspace, contextlib.ExitStack())
+
+
+@at_its_host
+def _answer(folder: Path, number: int, ask: bytes) -> Any:
+    with _node_lock:
+        return _readers_on_node(folder.parent)[number].answer(Ask.unpacked(ask))
 
 
 class SnapshotShards(FileShards):

@@ -82,6 +82,12 @@ variables_option = click.option(
     callback=_parse_variables,
     help="Set a variable of the flow.",
 )
+ray_option = click.option(
+    "--ray",
+    metavar="ADDRESS",
+    help="Run on a Ray cluster: HOST:PORT, `auto`, or `local` for a private one. By default "
+    "FLOWRT_RAY.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON only.")
 
 
@@ -98,16 +104,18 @@ def index_spec(flow: str | None, manifest: "Manifest", variables: dict[str, str]
     return load_spec(flow or manifest.flow, known, manifest.variables)
 
 
-def query_spec(flow: str | None, workspace: Path, variables: dict[str, str]) -> "FlowSpec":
+def query_spec(
+    flow: str | None, workspace: Path, variables: dict[str, str], ray: str | None = None
+) -> "FlowSpec":
     """The flow that was named or, with the variables that built the workspace, its query flow."""
     from flowrt.errors import UsageError
     from flowrt.spec.loader import load_spec
     from flowrt.store.manifest import Manifest
 
     if flow:
-        return load_spec(flow, variables).read_only()
+        return load_spec(flow, variables, ray=ray).read_only()
     manifest = Manifest.read(workspace)
     path = Path(manifest.flow).with_name("query.yml")
     if not path.is_file():
         raise UsageError(f"there is no query flow at {path}; name one")
-    return load_spec(path, variables, manifest.variables).read_only()
+    return load_spec(path, variables, manifest.variables, ray).read_only()

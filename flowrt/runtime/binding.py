@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from flowrt.cluster.placing import Placing, seat_of
 from flowrt.errors import UsageError, WorkspaceError
 from flowrt.routing.plan import Pool
 from flowrt.runtime.cores import usable_cores
@@ -19,6 +20,7 @@ from flowrt.spec.model import FlowSpec, PodSpec
 from flowrt.store import workspace as ws
 from flowrt.store.indexer import Indexer
 from flowrt.store.manifest import MANIFEST_FILE, Identity, Manifest, StoreEntry
+from flowrt.store.pins import Pins
 from flowrt.store.succession import refuse_if_replaced
 from flowrt.store.withholding import concealed
 
@@ -38,16 +40,37 @@ class Binding(contextlib.ExitStack):
         self._identities = {name: _identity(pod) for name, pod in self.pods.items()}
         self._stores: Mapping[str, StoreEntry] = {}
         self._writer_shards: dict[str, int] = {}
+        self.pins: Pins | None = None
         if any(pod.stateful for pod in spec.pods) and (workspace / MANIFEST_FILE).exists():
             manifest = Manifest.read(workspace)
             self._stores, self._writer_shards = manifest.stores, manifest.writers
+            # With no store, a first attempt has failed, and its pins bind nobody.
+            self.pins = manifest.pins if manifest.stores else None
         cores = usable_cores()
+        self.cluster = cluster = Placing(spec, self.pins) if spec.ray or self.pins else None
         stored = self._writer_shards | {name: s.shards for name, s in self._stores.items()}
-        self.pools = {name: pool_of(pod, cores, stored) for name, pod in self.pods.items()}
-        heavy = [self.pools[name] for name, pod in self.pods.items() if _is_heavy(pod)]
-        self._threads = max(1, cores // max(1, sum(p.shards * p.replicas for p in heavy)))
+        self.pools = {
+            name: pool_of(pod, cores, stored, cluster.replicas(pod) if cluster else None)
+            for name, pod in self.pods.items()
+        }
+        if cluster:
+            writing = [pod for pod in self.indexers if not pod.options.read_only]
+            self.pins = cluster.pins_wanted(writing, self.pools)
+        # The pods that Ray places.
+        self.away = {n for n, pod in self.pods.items() if cluster and seat_of(pod, 0, self.pins)}
+        self._threads = self._shared_cores(cores)
         self.manifest: Manifest | None = None
         self.is_writing = False
+
+    def _shared_cores(self, cores: int) -> dict[str, int]:
+        """Each pod's threads: the heavy workers share this host's cores, or the cluster's."""
+        pools = [self.pools[name] for name, pod in self.pods.items() if _is_heavy(pod)]
+        here = {p.name: p.shards * p.replicas for p in pools if p.name not in self.away}
+        away = {p.name: p.shards * p.replicas for p in pools if p.name in self.away}
+        threads = {name: max(1, cores // sum(here.values())) for name in here}
+        if self.cluster:
+            threads |= {name: self.cluster.threads(self.pods[name], away) for name in self.away}
+        return threads
 
     @property
     def shape(self) -> str:
@@ -75,7 +98,7 @@ class Binding(contextlib.ExitStack):
             **settings_of(self.spec, pod, pool),
             "pod": pod.name,
             "shards": pool.shards,
-            "threads": self._threads if _is_heavy(pod) else 1,
+            "threads": self._threads.get(pod.name, 1),
             "read_only": options.read_only,
             "workspace": str(self.workspace),
             "fingerprint": pod.executor.fingerprint,
@@ -104,6 +127,7 @@ class Binding(contextlib.ExitStack):
             self._writer_shards | {name: self.pools[name].shards for name in outside},
             shape=self.shape,
         )
+        wanted.pins = self.pins
         with contextlib.ExitStack() as lock:
             lock.callback(ws.WriteLock(self.workspace).close)
             if not self.may_be_replaced:
@@ -134,6 +158,8 @@ class Binding(contextlib.ExitStack):
             self.open_for_writing()
             return
         manifest = Manifest.read(self.workspace)
+        if manifest.pins != self.pins:
+            raise WorkspaceError(f"the shards of {self.workspace} have moved. Start this again.")
         # A message about a misfit names the commands that would rebuild with these.
         manifest = replace(manifest, variables=manifest.variables | dict(self.spec.variables))
         for pod in self.indexers:

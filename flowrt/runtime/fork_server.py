@@ -1,6 +1,6 @@
 """A small, clean process that forks workers, so that they share its imports.
 
-Over its standard input, a socket, it takes `["spawn", worker]` and `["kill", worker]`, and
+Over its standard input, a socket, it takes `["spawn", worker, papers]` and `["kill", worker]`. It
 answers `["started", worker, pid]`, `["output", worker, bytes]` and `["exited", worker, code]`.
 When the socket closes, for whatever reason, it kills every worker and leaves.
 """
@@ -16,15 +16,31 @@ import shutil
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import msgpack
 
 from flowrt.runtime.worker import Worker
+from flowrt.transport.curve import Ticket
 
 _PR_SET_CHILD_SUBREAPER = 36
 # How long threads that an executor left running may hold up its worker's exit.
 _EXIT_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Papers:
+    """What a worker needs on a cluster. It holds keys, so it is no argument and no variable."""
+
+    # In place of the local gateway's address.
+    ticket: Ticket | None = None
+    # For an indexer of a pinned workspace: how to reach all of it but the entries in `own`.
+    uplink: Ticket | None = None
+    workspace: str = ""
+    own: Sequence[str] = ()
 
 
 @dataclass
@@ -52,8 +68,8 @@ class ForkServer:
             # Adopt the orphans of workers, so that even a daemon of theirs ends with the flow.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
-    def serve(self) -> int | None:
-        """Returns a worker's number in each forked child, and None once the gateway is gone."""
+    def serve(self) -> list[Any] | None:
+        """Returns its number and papers in each forked child, and None once the gateway is gone."""
         orders = msgpack.Unpacker()
         with contextlib.suppress(ConnectionError):
             while True:
@@ -68,9 +84,9 @@ class ForkServer:
                         return None
                     else:
                         orders.feed(data)
-                        for order, worker in orders:
+                        for order, worker, *papers in orders:
                             if order == "spawn" and self._fork(worker):
-                                return int(worker)
+                                return [worker, *papers]
                             if order == "kill" and worker in self.children:
                                 _kill_family(self.children[worker].pid)
         return None
@@ -175,13 +191,23 @@ def _kill_family(pid: int) -> None:
     _kill_group(pid)
 
 
+def _work(address: str, number: int, papers: list[Any]) -> None:
+    ticket, uplink, workspace, own = papers
+    if uplink:
+        from flowrt.store import elsewhere
+        from flowrt.transport.calls import Line
+
+        elsewhere.follow(Path(workspace), own, Line(Ticket(*uplink), "the gateway"))
+    Worker(Ticket(*ticket) if ticket else address, number).run()
+
+
 def main(folder: str, address: str) -> None:
     # The collector would otherwise write to, and so copy, every page that workers share.
     gc.freeze()
     server = ForkServer()
-    if (worker := server.serve()) is not None:
+    if forked := server.serve():
         try:
-            Worker(address, worker).run()
+            _work(address, *forked)
         finally:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(_EXIT_SECONDS)

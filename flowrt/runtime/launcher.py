@@ -9,14 +9,17 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import NamedTuple, Protocol
 
 import msgpack
 import zmq
 
 from flowrt.routing import events as ev
+from flowrt.runtime.fork_server import Papers
 from flowrt.runtime.worker import Setup
 from flowrt.store import forks
+from flowrt.transport.sockets import CUT_OFF
 
 
 class Output(NamedTuple):
@@ -47,6 +50,7 @@ class Launcher(Protocol):
 
     def attach(self, router: zmq.Socket[bytes]) -> None:
         """Called once with the gateway's socket, which may have to listen on more addresses."""
+        return
 
     def adapt(self, worker: int, setup: Setup) -> Setup:
         """A worker's setup, as it must read on the worker's host."""
@@ -71,8 +75,8 @@ class LocalLauncher(Launcher):
     """Workers are children of a fork server, never of the gateway."""
 
     def __init__(self) -> None:
-        self._folder = private_folder()
-        self.address = f"ipc://{self._folder}/gateway"
+        self.folder = private_folder()
+        self.address = f"ipc://{self.folder}/gateway"
         self._pids: dict[int, int | None] = {}
         self._has_spawned = False
         self._start_server()
@@ -83,7 +87,7 @@ class LocalLauncher(Launcher):
         self._news = msgpack.Unpacker()
         with theirs:
             self._server = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _BOOT, self._folder, self.address],
+                [sys.executable, "-P", "-u", "-c", _BOOT, self.folder, self.address],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 # One BLAS thread makes forking safe. A session of its own keeps Ctrl-C away.
@@ -95,9 +99,12 @@ class LocalLauncher(Launcher):
         return self._control.fileno()
 
     def spawn(self, worker: int, pool: str, shard: int) -> None:
+        self.spawn_with(worker, Papers())
+
+    def spawn_with(self, worker: int, papers: Papers) -> None:
         self._pids[worker] = None
         self._has_spawned = True
-        self._order("spawn", worker)
+        self._order("spawn", worker, astuple(papers))
 
     def kill(self, worker: int) -> None:
         self._order("kill", worker)
@@ -156,10 +163,12 @@ class LocalLauncher(Launcher):
         except subprocess.TimeoutExpired:
             self._server.kill()
             self._server.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _ending(code: int) -> str:
+    if code == CUT_OFF:
+        return f"exited with status {code}, as it does when its connection to the gateway ends"
     if code >= 0:
         return f"exited with status {code}"
     hint = " (out of memory?)" if -code == signal.SIGKILL else ""

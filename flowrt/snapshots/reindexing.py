@@ -81,6 +81,9 @@ def _writes(snapshot: Snapshot, store: str, reused: list[str]) -> Iterator[Write
 
 def _changes_only_layout(snapshot: Snapshot, store: str, binding: Binding) -> bool:
     """Whether this flow would call every document unchanged, so that its rows can be copied."""
+    if binding.pins:
+        # Only its own worker writes to a shard on another host.
+        return False
     if not (snapshot.contents.documents and all(map(is_indexer, binding.writers))):
         return False
     if binding.shape == snapshot.manifest.shape and binding.pods[store].needs != (GATEWAY,):

@@ -10,20 +10,23 @@ from typing import Any
 
 from flowrt.errors import FlowError, Problem, UsageError, suggest
 from flowrt.spec import dialect, gql_ingest, waves
-from flowrt.spec.model import GATEWAY, ExecutorSpec, FlowSpec, PodSpec, ReaderSpec
+from flowrt.spec.model import GATEWAY, RAY_VARIABLE, ExecutorSpec, FlowSpec, PodSpec, ReaderSpec
 from flowrt.spec.schema import (
     MAX_PODS,
     FlowFile,
     FlowOptions,
     InputSpec,
+    Placement,
     PodDefaults,
     PodOptions,
     ReaderOptions,
+    Resources,
     SqlOptions,
 )
 from flowrt.spec.source import Place, Source
 from flowrt.spec.uses import located, python_files, resolve
 from flowrt.spec.variables import Variables
+from flowrt.store.indexer import Indexer
 
 Entry = tuple[PodOptions, Place]
 
@@ -36,6 +39,7 @@ def load_spec(
     path: str | os.PathLike[str],
     variables: Mapping[str, object] | None = None,
     fallback: Mapping[str, str] | None = None,
+    ray: str | None = None,
 ) -> FlowSpec:
     """A variable comes from `variables`, else the environment, else `fallback`."""
     if not Path(path).is_file():
@@ -67,9 +71,8 @@ def load_spec(
     flat = _flatten([waves.assigned(name, pods[name], inputs, options) for name in order], order)
     values = source.variables.values
     given = {name: values[name] for name in (*(fallback or ()), *source.variables.given)}
-    return FlowSpec(
-        source.path, options, flat, inputs, file.env, given, tuple(filter(None, readers)), sql
-    )
+    ray, read = ray or os.environ.get(RAY_VARIABLE) or None, tuple(filter(None, readers))
+    return FlowSpec(source.path, options, flat, inputs, file.env, given, read, sql, ray)
 
 
 def _flatten(chains: list[list[PodSpec]], names: list[str]) -> tuple[PodSpec, ...]:
@@ -196,6 +199,23 @@ def _check_fit(options: PodOptions, executor: ExecutorSpec, place: Place) -> Non
             place["cache"].report(f"`{name}` is no field. {suggest(name, _CACHE_FIELDS)}")
 
 
+def _check_placement(options: PodOptions, executor: ExecutorSpec, place: Place) -> None:
+    placement = options.placement if isinstance(options.placement, Placement) else None
+    if not placement:
+        if options.resources.model_fields_set and (executor.stateful or options.placement):
+            place["resources"].report(
+                "this pod stays on the gateway's host, where Ray reserves nothing for it; "
+                "remove `resources`"
+            )
+    elif issubclass(executor.cls, Indexer):
+        if not placement.folder:
+            place["placement"].report("name the `folder` on those nodes that is to hold the shards")
+    elif executor.stateful:
+        place["placement"].report("of stateful pods, only an indexer can leave the gateway's host")
+    elif placement.folder or len(placement.labels) > 1:
+        place["placement"].report("only an indexer takes a `folder`, or a list of `labels`")
+
+
 def _pods(
     name: str, options: PodOptions, place: Place, needs: tuple[str, ...], modules: list[str]
 ) -> list[PodSpec]:
@@ -205,8 +225,11 @@ def _pods(
     executor = resolve(options.uses, place["uses"], arguments, modules, options.version)
     if executor:
         _check_fit(options, executor, place)
+        _check_placement(options, executor, place)
+    is_home = options.placement == "gateway"
     single = options.model_copy(
         update={"shards": None, "replicas": 1, "polling": "ANY", "batch_size": None}
+        | {"resources": Resources(), "placement": "gateway" if is_home else None}
     )
     before, after = (
         resolve(uses, place[key], {}, modules, options.version) if uses else None

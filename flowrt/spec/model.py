@@ -11,6 +11,7 @@ from flowrt.loading import Recipe
 from flowrt.spec.schema import FlowOptions, InputSpec, PodOptions, ReaderOptions, SqlOptions
 
 GATEWAY = "gateway"
+RAY_VARIABLE = "FLOWRT_RAY"
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class FlowSpec:
     variables: Mapping[str, str]
     readers: tuple[ReaderSpec, ...] = ()
     sql: SqlOptions = field(default_factory=SqlOptions)
+    # The address of the Ray cluster that it runs on, if any.
+    ray: str | None = None
 
     @property
     def routed(self) -> frozenset[str]:

@@ -11,8 +11,10 @@ from flowrt.spec.schema import (
     FlowFile,
     FlowOptions,
     InputSpec,
+    Placement,
     PodOptions,
     ReaderOptions,
+    Resources,
     SqlOptions,
 )
 
@@ -36,6 +38,8 @@ def key_tables() -> str:
         "A flow file": FlowFile,
         "The flow's `with`": FlowOptions,
         "A pod": PodOptions,
+        "A pod's `resources`": Resources,
+        "A pod's `placement`": Placement,
         "An input": InputSpec,
         "A reader": ReaderOptions,
         "The flow's `sql`": SqlOptions,

@@ -41,6 +41,24 @@ def _template(text: str) -> str:
     return text
 
 
+def _cards(count: float) -> float:
+    if count and (count < 0.01 or (count > 1 and count % 1)):
+        raise ValueError("give a whole number, or a share from 0.01 to 1")
+    return count
+
+
+def _as_maps(value: object) -> object:
+    return [value] if isinstance(value, dict) else value
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError("give an absolute path, since it is on another machine")
+    return path
+
+
+# As Ray spells them, without its operators such as `!in(...)`.
+_Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9]([\w./-]*[A-Za-z0-9])?$")]
 Names = Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=list[str] | str)]
 Count = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Size = Annotated[ByteSize, Field(gt=0)]
@@ -65,6 +83,37 @@ class Keys(BaseModel):
 
 def key(default: Any, description: str, **more: Any) -> Any:
     return Field(default, description=description, **more)
+
+
+class Resources(Keys):
+    """What Ray reserves for each worker of a pod."""
+
+    cpus: float | None = key(
+        None, "Cores, which are also its threads. By default none is reserved.", ge=0.01
+    )
+    gpus: Annotated[float, AfterValidator(_cards)] = key(
+        0, "Whole cards, or a share of one such as 0.25.", ge=0
+    )
+    memory: Size | None = key(None, "Memory, such as `4GB`. Only `memory_limit` enforces a limit.")
+
+
+Labels = Annotated[dict[_Label, _Label], Field(min_length=1)]
+
+
+class Placement(Keys):
+    """The nodes of a Ray cluster that a pod runs on."""
+
+    labels: Annotated[
+        list[Labels],
+        BeforeValidator(_as_maps, json_schema_input_type=list[Labels] | Labels),
+        Field(min_length=1),
+    ] = key(..., "Labels that a node must have. An indexer's shards take a list of them in turn.")
+    folder: Annotated[str, AfterValidator(_absolute)] | None = key(
+        None, "For an indexer: the folder on each node's own disk that holds its shards."
+    )
+
+    def labels_of(self, shard: int) -> dict[str, str]:
+        return self.labels[shard % len(self.labels)]
 
 
 class PodDefaults(Keys):
@@ -146,12 +195,18 @@ class PodOptions(PodDefaults):
         None, "Stands in for the executor's source when flowrt decides what to redo."
     )
     env: dict[str, str] = key({}, "Environment variables for this pod's workers.")
+    resources: Resources = Field(
+        default_factory=Resources, description="On Ray: what is reserved for each worker."
+    )
+    placement: Placement | Literal["gateway"] | None = key(
+        None, "On Ray: the nodes that it runs on, or `gateway` for the host of the command."
+    )
 
 
 class FlowOptions(PodDefaults):
     prefetch: int = key(
         32,
-        "Requests in flight at once. By default 32, or as many as keep the `async` pods busy.",
+        "Requests in flight at once. By default 32, or as many as keep every pod busy.",
         ge=1,
     )
     prefetch_on_recv: int = key(

@@ -11,8 +11,9 @@ import numpy as np
 from flowrt.document import Document, Key, owner
 from flowrt.errors import UsageError, WorkspaceError
 from flowrt.filters import parse
+from flowrt.store.elsewhere import at_its_host
 from flowrt.store.ledger import Failure, Ledger
-from flowrt.store.manifest import FORMAT, Manifest, spell
+from flowrt.store.manifest import Manifest, spell
 from flowrt.store.segment import split_key
 from flowrt.store.shard import Shard
 from flowrt.store.soundness import check_shards
@@ -60,18 +61,21 @@ class Catalog(contextlib.ExitStack):
             "stores": stores,
             "encoders": [spell(each) for each in self.manifest.encoders],
             "flow": self.manifest.flow,
-            "format": FORMAT,
+            "format": self.manifest.format,
         }
 
-    def _count(self, shard: Shard) -> dict[str, int]:
+    def _count(self, shard: Shard) -> dict[str, Any]:
         rows = shard.db.stream("SELECT version, chunks FROM records")
         versions, chunks = np.fromiter(rows, np.dtype((np.int64, 2))).T
         live = self.timeline.is_live(versions, self.commit)
-        return {
+        found: dict[str, Any] = {
             "documents": int(live.sum()),
             "chunks": int(chunks[live].sum()),
-            "bytes": sum(_size(path) for path in shard.folder.iterdir()),
+            "bytes": _bytes_in(shard.folder),
         }
+        if (pins := self.manifest.pins) and (pin := pins.shards.get(shard.folder.name)):
+            found |= {"node": pin.labels, "folder": f"{pins.folder_of(pin)}/{shard.folder.name}"}
+        return found
 
     def documents(self, media: bool = False) -> Iterator[Document]:
         """The live documents, in the order in which they were written."""
@@ -88,13 +92,14 @@ class Catalog(contextlib.ExitStack):
         self, filter: Mapping[str, Any] | None, collection: str | None = None
     ) -> list[Key]:
         """The keys of the live documents that a search with this filter can find."""
-        conditions = [] if filter is None else [parse(filter)]
-        keys: list[Key] = []
-        for shard in self.shards_holding("chunks") or self.shards_holding("documents"):
-            view = Views(shard, self.timeline).at(self.commit)
-            for each in narrowed(view, conditions, collection):
-                keys += map(split_key, each.segment.keys_of(np.flatnonzero(each.mask)))
-        return keys
+        if filter is not None:
+            # A wrong one is refused here, whichever host would have met it.
+            parse(filter)
+        return [
+            split_key(key)
+            for shard in self.shards_holding("chunks") or self.shards_holding("documents")
+            for key in _keys_matching(shard.folder, self.commit, filter, collection)
+        ]
 
     def keys_of(self, ids: Sequence[str], collection: str | None) -> list[Key]:
         """The keys of those ids that are stored or have failed. An ambiguous id is refused."""
@@ -129,6 +134,24 @@ class Catalog(contextlib.ExitStack):
 
     def failure(self, key: Key) -> Failure | None:
         return self.ledger.failures_of([key]).get(key)
+
+
+@at_its_host
+def _keys_matching(
+    folder: Path, commit: int, filter: Mapping[str, Any] | None, collection: str | None
+) -> list[bytes]:
+    with (
+        contextlib.closing(Shard(folder)) as shard,
+        contextlib.closing(Timeline(folder.parent)) as timeline,
+    ):
+        conditions = [] if filter is None else [parse(filter)]
+        view = narrowed(Views(shard, timeline).at(commit), conditions, collection)
+        return [key for each in view for key in each.segment.keys_of(np.flatnonzero(each.mask))]
+
+
+@at_its_host
+def _bytes_in(folder: Path) -> int:
+    return sum(map(_size, folder.iterdir()))
 
 
 def _size(path: Path) -> int:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from flowrt.errors import WorkspaceError
 from flowrt.store import forks
+from flowrt.store.elsewhere import at_its_host
 
 NOTHING = sys.maxsize
 FOLDER = "readers"
@@ -44,8 +45,13 @@ class Lease:
 
 
 def oldest_held(workspace: Path) -> int:
+    return _oldest_in(workspace / FOLDER)
+
+
+@at_its_host
+def _oldest_in(folder: Path) -> int:
     oldest = NOTHING
-    for path in workspace.glob(f"{FOLDER}/*"):
+    for path in folder.glob("*"):
         if path.suffix:
             continue
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:

@@ -8,10 +8,14 @@ from typing import Any
 
 from flowrt.errors import RunError, WorkspaceError
 from flowrt.store.database import MAKE_ROOM, sync
+from flowrt.store.elsewhere import at_its_host
+from flowrt.store.pins import MANIFEST_FILE as MANIFEST_FILE
+from flowrt.store.pins import Pins
 from flowrt.store.withholding import concealed, is_secret
 
 FORMAT = 1
-MANIFEST_FILE = "manifest.json"
+# Only a workspace with pinned shards has it, so that a flowrt that knows no pins refuses that.
+PINNED_FORMAT = 2
 
 Identity = dict[str, Any]
 
@@ -37,6 +41,8 @@ class Manifest:
     withheld: list[str] = field(default_factory=list)
     # The hash of the flow that made every document, if one did.
     shape: str = ""
+    # No copy of a manifest, as in a snapshot, may lead to these very shards.
+    pins: Pins | None = field(default=None, init=False, metadata={"exclude": True})
 
     def __post_init__(self) -> None:
         secrets = {name for name, value in self.variables.items() if is_secret(name, value)}
@@ -44,18 +50,25 @@ class Manifest:
         self.withheld = sorted({*self.withheld, *secrets})
         self.encoders = concealed(self.encoders)
 
+    @property
+    def format(self) -> int:
+        return PINNED_FORMAT if self.pins else FORMAT
+
     @classmethod
     def read(cls, workspace: Path) -> "Manifest":
         path = workspace / MANIFEST_FILE
         try:
-            fields = json.loads(path.read_bytes())
-            if (found := fields.pop("format")) > FORMAT:
+            fields = json.loads(_content(path))
+            if (found := fields.pop("format")) > PINNED_FORMAT:
                 raise WorkspaceError(
                     f"the workspace {workspace} has format {found}, but this flowrt reads only "
-                    f"up to {FORMAT}. Upgrade flowrt."
+                    f"up to {PINNED_FORMAT}. Upgrade flowrt."
                 )
             stores = {name: StoreEntry(**each) for name, each in fields.pop("stores").items()}
-            return cls(stores=stores, **fields)
+            pins = Pins.from_json(fields.pop("pins")) if found == PINNED_FORMAT else None
+            manifest = cls(stores=stores, **fields)
+            manifest.pins = pins
+            return manifest
         except (FileNotFoundError, NotADirectoryError):
             raise WorkspaceError(
                 f"there is no workspace at {workspace}. Create it with `flowrt index`, or name "
@@ -66,8 +79,9 @@ class Manifest:
 
     def write(self, workspace: Path) -> None:
         draft = workspace / f"{MANIFEST_FILE}.new"
+        fields = {name: value for name, value in asdict(self).items() if value is not None}
         try:
-            draft.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
+            draft.write_text(json.dumps({"format": self.format, **fields}, indent=2) + "\n")
             sync(draft)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -75,6 +89,11 @@ class Manifest:
             raise
         draft.replace(workspace / MANIFEST_FILE)
         sync(workspace)
+
+
+@at_its_host
+def _content(path: Path) -> bytes:
+    return path.read_bytes()
 
 
 def spell(identity: Identity) -> str:

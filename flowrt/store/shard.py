@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from flowrt import codec
 from flowrt.document import Document, Vector
 from flowrt.store.database import Database
+from flowrt.store.elsewhere import open_database
 from flowrt.store.timeline import Numbers
 
 SHARD_FILE = "shard.db"
@@ -67,7 +68,7 @@ class Record(NamedTuple):
 class Shard:
     def __init__(self, folder: Path, write: bool = False) -> None:
         self.folder = folder
-        self.db = Database(folder / SHARD_FILE, write)
+        self.db = open_database(folder, SHARD_FILE, write)
 
     @staticmethod
     def create(folder: Path) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from flowrt.document import owner
 from flowrt.errors import WorkspaceError
 from flowrt.store.database import RESTORE, Database
+from flowrt.store.elsewhere import at_its_host, open_database
 from flowrt.store.shard import SHARD_FILE
 from flowrt.store.timeline import LEDGER_FILE, Numbers, ReadPoints, Timeline
 
@@ -28,8 +29,13 @@ def stamp(workspace: Path, folders: Sequence[Path]) -> None:
         if not ledger.stamp:
             ledger.stamp = secrets.randbits(30) + 1
         for folder in folders:
-            with contextlib.closing(Database(folder / SHARD_FILE, write=True)) as shard:
-                shard.stamp = _stamp_of(folder, ledger)
+            _mark(folder, _stamp_of(folder, ledger))
+
+
+@at_its_host
+def _mark(folder: Path, number: int) -> None:
+    with contextlib.closing(Database(folder / SHARD_FILE, write=True)) as shard:
+        shard.stamp = number
 
 
 def _stamp_of(folder: Path, ledger: Database) -> int:
@@ -59,7 +65,7 @@ def check_shards(workspace: Path, folders: Sequence[Path], thorough: bool = Fals
 
 
 def _versions(folder: Path, ledger: Database, first: int) -> Numbers:
-    with contextlib.closing(Database(folder / SHARD_FILE)) as shard:
+    with contextlib.closing(open_database(folder, SHARD_FILE)) as shard:
         rows = shard.stream("SELECT version FROM records WHERE version >= ?", first)
         versions = np.fromiter((row[0] for row in rows), np.int64)
         if shard.stamp not in (0, _stamp_of(folder, ledger)):

@@ -3,19 +3,32 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flowrt.store import leases
-from flowrt.store.database import Database
+from flowrt.store.elsewhere import open_database
 
 LEDGER_FILE = "ledger.db"
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.int64]
+
+# What leads from a known commit to a wanted one: the changes between them or, if the writer has
+# folded those, its bitmap first. One statement, so that it sees one state from any host.
+_WAY = """
+    WITH way AS (
+        SELECT iif(number <= known AND known < wanted, known, NULL) AS known, wanted, number AS base
+        FROM base, (SELECT ? AS known, ? AS wanted)
+    )
+    SELECT live, x'', x'' FROM base, way WHERE known IS NULL
+    UNION ALL
+    SELECT NULL, born, died FROM commits
+    WHERE number > (SELECT coalesce(known, base) FROM way) AND number <= (SELECT wanted FROM way)
+"""
 
 
 class Timeline:
@@ -23,7 +36,7 @@ class Timeline:
 
     def __init__(self, workspace: Path) -> None:
         self._workspace = workspace
-        self._db = Database(workspace / LEDGER_FILE)
+        self._db = open_database(workspace / LEDGER_FILE)
         self._commit, self._live = -1, np.zeros(0, np.bool_)
 
     def latest(self) -> int:
@@ -44,12 +57,10 @@ class Timeline:
         """A mask over version numbers. Look versions up with `is_live`."""
         if commit == self._commit:
             return self._live
-        with self._db.transaction(write=False):
-            start, live = self._commit, self._live
-            if not self._db.value("SELECT number FROM base") <= start < commit:
-                start, bits = self._db.rows("SELECT number, live FROM base")[0]
-                live = np.unpackbits(np.frombuffer(bits, np.uint8)).view(np.bool_)
-            born, died = self._changes(start, commit)
+        rows, live = self._db.rows(_WAY, self._commit, commit), self._live
+        if rows and (bits := rows[0][0]) is not None:
+            live = np.unpackbits(np.frombuffer(bits, np.uint8)).view(np.bool_)
+        born, died = (_numbers(row[n] for row in rows) for n in (1, 2))
         # The last place is always False, and stands for every later version.
         grown = np.zeros(max(len(live), int(born.max(initial=0)) + 2), np.bool_)
         grown[: len(live)] = live
@@ -63,27 +74,23 @@ class Timeline:
 
     def is_garbage(self, versions: Numbers) -> Mask:
         """Versions that no reader can see, now or later: dead, or never published."""
-        with self._db.transaction(write=False):
-            latest = self.latest()
-            settled = self.settled(latest)
+        [(latest, settled)] = self._db.rows("SELECT max(number), settled FROM commits")
         horizon = self.horizon()
         live = self.is_live(versions, horizon)
-        with self._db.transaction(write=False):
-            if self._db.value("SELECT number FROM base") > horizon:
-                # The writer has folded the commits that say what was born since.
-                return np.zeros(len(versions), np.bool_)
-            born, _ = self._changes(horizon, latest)
-        garbage: Mask = (versions <= settled) & ~live & ~np.isin(versions, born)
+        sql = "SELECT born FROM commits WHERE number > ? AND number <= ?"
+        born = _numbers(row[0] for row in self._db.rows(sql, horizon, latest))
+        if self._db.value("SELECT number FROM base") > horizon:
+            # The writer has folded the commits that say what was born since.
+            return np.zeros(len(versions), np.bool_)
+        garbage: Mask = (versions <= (settled or 0)) & ~live & ~np.isin(versions, born)
         return garbage
-
-    def _changes(self, after: int, until: int) -> tuple[Numbers, Numbers]:
-        sql = "SELECT born, died FROM commits WHERE number > ? AND number <= ?"
-        rows = self._db.rows(sql, after, until)
-        born, died = (np.frombuffer(b"".join(row[n] for row in rows), "<i8") for n in (0, 1))
-        return born, died
 
     def close(self) -> None:
         self._db.close()
+
+
+def _numbers(packed: Iterable[bytes]) -> Numbers:
+    return np.frombuffer(b"".join(packed), "<i8")
 
 
 class ReadPoints:

@@ -11,6 +11,7 @@ from flowrt.document import owner
 from flowrt.errors import WorkspaceError
 from flowrt.store.compaction import Compactor
 from flowrt.store.database import RESTORE, Database
+from flowrt.store.elsewhere import at_its_host
 from flowrt.store.ledger import Ledger
 from flowrt.store.manifest import Manifest
 from flowrt.store.shard import CHUNK_BITS, Shard
@@ -51,11 +52,20 @@ def verify(workspace: Path) -> Verdict:
             with verdict.noting():
                 check_shards(workspace, folders, thorough=True)
             for number, folder in enumerate(folders):
-                with verdict.noting(), contextlib.closing(Shard(folder, write=True)) as shard:
-                    _check_shard(shard, number, len(folders))
-                    rebuilt = Compactor(shard, timeline, lambda: None).repair(verify=True)
-                    verdict.rebuilt += map(str, rebuilt)
+                with verdict.noting():
+                    verdict.rebuilt += _check_and_repair(folder, number, len(folders))
     return verdict
+
+
+@at_its_host
+def _check_and_repair(folder: Path, number: int, shards: int) -> list[str]:
+    """Returns the files that were rebuilt."""
+    with (
+        contextlib.closing(Shard(folder, write=True)) as shard,
+        contextlib.closing(Timeline(folder.parent)) as timeline,
+    ):
+        _check_shard(shard, number, shards)
+        return list(map(str, Compactor(shard, timeline, lambda: None).repair(verify=True)))
 
 
 def _check_file(db: Database) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from flowrt.executor import Context
 from flowrt.store.database import sync
+from flowrt.store.elsewhere import at_its_host
 from flowrt.store.shard import Shard
 from flowrt.store.timeline import Timeline
 
@@ -28,15 +29,13 @@ def save_widths(folder: Path, widths: Sequence[int], claimant: int = 0) -> None:
 
 class Widths:
     def __init__(self, context: Context, timeline: Timeline) -> None:
-        self._folders = [context.workspace / f"{context.pod}-{n}" for n in range(context.shards)]
+        self._first, self._shards = context.workspace / f"{context.pod}-0", context.shards
         self._timeline = timeline
         self.refresh()
 
     def refresh(self) -> None:
         """Call it before each batch, since another shard may have changed them."""
-        path = self._folders[0] / WIDTHS_FILE
-        widths, _, claimant = (path.read_text() if path.exists() else "").partition("\n")
-        self.known, self._claimant = [int(each) for each in widths.split()], int(claimant or 0)
+        self.known, self._claimant = _load(self._first)
         self._is_held = False
 
     def admit(self, width: int, version: int, is_encoded: bool) -> bool:
@@ -45,28 +44,54 @@ class Widths:
             return True
         if self._is_held and not is_encoded:
             return False
-        with (self._folders[0] / f"{WIDTHS_FILE}.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            self.refresh()
-            if self.known[-1:] != [width]:
-                kept = self.known if self.are_held() else []
-                if kept and not is_encoded:
-                    return False
-                self.known = [*(each for each in kept if each != width), width]
-                self._claimant = version
-                save_widths(self._folders[0], self.known, version)
-        return True
+        self.known, self._claimant = _claim(self._first, self._shards, width, version, is_encoded)
+        self._is_held = self.known[-1] != width or len(self.known) > 1
+        return self.known[-1] == width
 
     def are_held(self) -> bool:
         """Whether any shard has a vector that is live, or on its way to be."""
         if self.known and not self._is_held:
-            commit = self._timeline.latest()
-            settled, live = self._timeline.settled(commit), self._timeline.live_at(commit)
-            self._is_held = self._claimant > settled
-            for folder in self._folders:
-                with contextlib.closing(Shard(folder)) as shard:
-                    self._is_held = self._is_held or any(
-                        version > settled or (version < len(live) and bool(live[version]))
-                        for version in shard.versions_with_vectors()
-                    )
+            self._is_held = _are_held(self._first, self._shards, self._timeline, self._claimant)
         return self._is_held
+
+
+@at_its_host
+def _load(first: Path) -> tuple[list[int], int]:
+    path = first / WIDTHS_FILE
+    widths, _, claimant = (path.read_text() if path.exists() else "").partition("\n")
+    return [int(each) for each in widths.split()], int(claimant or 0)
+
+
+@at_its_host
+def _claim(
+    first: Path, shards: int, width: int, version: int, is_encoded: bool
+) -> tuple[list[int], int]:
+    """Make a width the one for new vectors, if it may be. Returns what holds afterwards."""
+    with (first / f"{WIDTHS_FILE}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        known, claimant = _load(first)
+        if known[-1:] != [width]:
+            with contextlib.closing(Timeline(first.parent)) as timeline:
+                kept = known if known and _are_held(first, shards, timeline, claimant) else []
+            if is_encoded or not kept:
+                save_widths(first, [*(each for each in kept if each != width), width], version)
+        return _load(first)
+
+
+def _are_held(first: Path, shards: int, timeline: Timeline, claimant: int) -> bool:
+    commit = timeline.latest()
+    folders = (first.with_name(f"{first.name.removesuffix('0')}{n}") for n in range(shards))
+    return claimant > timeline.settled(commit) or any(_has_vector(f, commit) for f in folders)
+
+
+@at_its_host
+def _has_vector(folder: Path, commit: int) -> bool:
+    with (
+        contextlib.closing(Timeline(folder.parent)) as timeline,
+        contextlib.closing(Shard(folder)) as shard,
+    ):
+        settled, live = timeline.settled(commit), timeline.live_at(commit)
+        return any(
+            version > settled or (version < len(live) and bool(live[version]))
+            for version in shard.versions_with_vectors()
+        )

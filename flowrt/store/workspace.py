@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from flowrt.errors import WorkspaceError
+from flowrt.errors import RunError, WorkspaceError
 from flowrt.store import forks, leases, soundness
 from flowrt.store.database import RESTORE, sync
+from flowrt.store.elsewhere import at_its_host
 from flowrt.store.ledger import Ledger
 from flowrt.store.manifest import MANIFEST_FILE, Identity, Manifest, StoreEntry, spell
 from flowrt.store.shard import Shard
@@ -26,6 +27,7 @@ def _remedy(workspace: Path, wanted: Manifest) -> str:
     old, snapshot, new = (os.path.relpath(workspace) + end for end in ends)
     settings = [word for pair in wanted.variables.items() for word in ("--set", "=".join(pair))]
     settings += [word for name in wanted.withheld for word in ("--set", f"{name}=...")]
+    settings += ["--ray", wanted.pins.ray] if wanted.pins else []
     commands = (
         ["snapshot", snapshot, "-w", old],
         ["reindex", snapshot, os.path.relpath(wanted.flow), *settings, "-w", new],
@@ -73,11 +75,17 @@ def prepare_for_writing(workspace: Path, wanted: Manifest, pods: Sequence[Identi
     stored = Manifest.read(workspace)
     with contextlib.closing(Ledger(workspace)) as ledger:
         empty = ledger.is_empty()
-    if empty and (stored.stores != wanted.stores or any(e not in pods for e in stored.encoders)):
+    differs = (stored.stores, stored.pins) != (wanted.stores, wanted.pins)
+    if empty and (differs or any(encoder not in pods for encoder in stored.encoders)):
         # Nothing is stored yet, so a first attempt with a wrong setting binds nobody.
-        replace(stored, stores={}).write(workspace)
-        _create_shards(workspace, wanted, replacing=stored)
-        wanted.write(workspace)
+        _write_without_stores(workspace, stored)
+        for name, store in stored.stores.items():
+            for folder in shard_folders(workspace, name, store):
+                # Its node may be gone, and an empty shard there harms nobody.
+                with contextlib.suppress(RunError):
+                    _remove_shard(folder)
+        _write_without_stores(workspace, wanted)
+        _create_shards(workspace, wanted)
         return wanted
     if stored.stores.keys() != wanted.stores.keys():
         raise WorkspaceError(
@@ -85,8 +93,14 @@ def prepare_for_writing(workspace: Path, wanted: Manifest, pods: Sequence[Identi
             f"{sorted(wanted.stores)}. To change them:{_remedy(workspace, wanted)}"
         )
     manifest = replace(wanted, stores=stored.stores, encoders=list(stored.encoders))
+    manifest.pins = wanted.pins
     for name, store in wanted.stores.items():
         check_store(workspace, manifest, name, store)
+    if stored.pins != wanted.pins:
+        raise WorkspaceError(
+            f"the shards of {workspace} are not where this flow's `placement` puts them; "
+            f"`flowrt status --json` says where they are. To move them:{_remedy(workspace, wanted)}"
+        )
     manifest.stores = wanted.stores
     manifest.shape = wanted.shape if empty or stored.shape == wanted.shape else ""
     for encoder in wanted.encoders:
@@ -105,21 +119,44 @@ def _create(workspace: Path, manifest: Manifest) -> None:
     (workspace / _CREATING).touch()
     (workspace / leases.FOLDER).mkdir(exist_ok=True)
     Ledger.create(workspace)
-    _create_shards(workspace, manifest, replacing=manifest)
-    manifest.write(workspace)
+    if manifest.pins:
+        _write_without_stores(workspace, manifest)
+    _create_shards(workspace, manifest)
     (workspace / _CREATING).unlink()
     sync(workspace.parent)
 
 
-def _create_shards(workspace: Path, manifest: Manifest, replacing: Manifest) -> None:
-    for name, store in [*replacing.stores.items(), *manifest.stores.items()]:
-        for folder in shard_folders(workspace, name, store):
-            if Shard.exists(folder):
-                shutil.rmtree(folder)
+def _write_without_stores(workspace: Path, manifest: Manifest) -> None:
+    """It still says where pinned shards are, for making or removing them."""
+    bare = replace(manifest, stores={})
+    bare.pins = manifest.pins
+    bare.write(workspace)
+
+
+def _create_shards(workspace: Path, manifest: Manifest) -> None:
     for name, store in manifest.stores.items():
         for folder in shard_folders(workspace, name, store):
-            Shard.create(folder)
+            if manifest.pins and folder.name in manifest.pins.shards and folder.exists():
+                # An earlier, local attempt's. It would be taken for the pinned one.
+                _remove_shard(folder)
+                with contextlib.suppress(FileNotFoundError):
+                    folder.rmdir()
+            _create_shard(folder)
         soundness.stamp(workspace, shard_folders(workspace, name, store))
+    manifest.write(workspace)
+
+
+@at_its_host
+def _remove_shard(folder: Path) -> None:
+    if Shard.exists(folder):
+        shutil.rmtree(folder)
+
+
+@at_its_host
+def _create_shard(folder: Path) -> None:
+    _remove_shard(folder)
+    Shard.create(folder)
+    sync(folder.parent)
 
 
 def check_store(workspace: Path, manifest: Manifest, name: str, wanted: StoreEntry) -> None:

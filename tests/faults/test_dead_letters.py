@@ -1,6 +1,9 @@
+import pytest
 from faults.flows import acted, docs, heal, index, indexing, records, search, stored
 
 from flowrt import Document, Flow
+
+pytestmark = pytest.mark.usefixtures("launcher")
 
 
 def test_failed_lists_them_and_retry_runs_just_those(project):

@@ -9,6 +9,8 @@ from flowrt import Document, Flow, FlowError, Query, WorkspaceError, testing
 from flowrt.runtime.writes import Write
 from support import PODS, wait_until
 
+pytestmark = pytest.mark.usefixtures("launcher")
+
 
 @pytest.mark.parametrize(
     ("keys", "typo", "meant"),

@@ -7,6 +7,8 @@ from faults.flows import acted, docs, heal, index, indexing, lone, records, stor
 
 from flowrt import Document, DocumentError, Flow, Query, RunError
 
+pytestmark = pytest.mark.usefixtures("launcher")
+
 
 @pytest.mark.parametrize("name", ["Misfit", "BatchMisfit", "AsyncMisfit"])
 def test_only_the_guilty_documents_fail(project, name):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from flowrt.cli.options import SOME_FAILED, command, json_option, variables_option
+from flowrt.cli.options import SOME_FAILED, command, json_option, ray_option, variables_option
 from flowrt.cli.output import plain, print_json
 from flowrt.errors import FlowrtError, UsageError, WorkspaceError
 
@@ -82,6 +82,7 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option("--redo", is_flag=True, help="Process unchanged documents too.")
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
 @click.option("--watch", is_flag=True, help="Keep following the inputs.")
+@ray_option
 @json_option
 def index(
     flow: str,
@@ -89,6 +90,7 @@ def index(
     variables: dict[str, str],
     dry_run: bool,
     watch: bool,
+    ray: str | None,
     as_json: bool,
     workspace: Path,
     **options: Any,
@@ -103,7 +105,7 @@ def index(
     options = _given(options)
     if watch and (dry_run or options["limit"] is not None):
         raise UsageError("--watch goes with neither --dry-run nor --limit")
-    with Flow.load(flow, workspace, variables, lazy=True) as running:
+    with Flow.load(flow, workspace, variables, lazy=True, ray=ray) as running:
         if watch:
             _watch(running, inputs, options, as_json)
         elif dry_run:

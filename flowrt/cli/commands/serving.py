@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from flowrt.cli.options import command, query_spec, variables_option
+from flowrt.cli.options import command, query_spec, ray_option, variables_option
 from flowrt.errors import FlowrtError, UsageError
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ _OPTIONS = [
         help="With json, one object a line, and one for each request.",
     ),
     variables_option,
+    ray_option,
 ]
 
 
@@ -70,16 +71,18 @@ def _server_options(function: Callable[..., Any]) -> Callable[..., Any]:
 @command("search")
 @click.argument("flow", required=False)
 @_server_options
-def search(flow: str | None, variables: dict[str, str], workspace: Path, **settings: Any) -> None:
+def search(
+    flow: str | None, variables: dict[str, str], ray: str | None, workspace: Path, **settings: Any
+) -> None:
     """Serve queries and the search page over HTTP, read-only."""
     from flowrt.store.manifest import Manifest
 
     def loaders(new: Path) -> list[Callable[[], "FlowSpec"]]:
         """After a cut-over: the flow as it was started if that fits, else the new one's own."""
         ways = [(flow, variables), (flow, variables | Manifest.read(new).variables), (None, {})]
-        return [partial(query_spec, path, new, values) for path, values in ways]
+        return [partial(query_spec, path, new, values, ray) for path, values in ways]
 
-    _serve(query_spec(flow, workspace, variables), None, workspace, settings, loaders)
+    _serve(query_spec(flow, workspace, variables, ray), None, workspace, settings, loaders)
 
 
 @command("serve")
@@ -87,17 +90,22 @@ def search(flow: str | None, variables: dict[str, str], workspace: Path, **setti
 @click.option("--query-flow", metavar="FLOW", help="By default query.yml beside FLOW, if any.")
 @_server_options
 def serve(
-    flow: str, query_flow: str | None, variables: dict[str, str], workspace: Path, **settings: Any
+    flow: str,
+    query_flow: str | None,
+    variables: dict[str, str],
+    ray: str | None,
+    workspace: Path,
+    **settings: Any,
 ) -> None:
     """Serve an index flow's writes, and search, on one port."""
     from flowrt.spec.loader import load_spec
 
-    index = load_spec(flow, variables)
+    index = load_spec(flow, variables, ray=ray)
     if not any(pod.stateful and not pod.options.read_only for pod in index.pods):
         raise UsageError(f"{flow} stores nothing. Name an index flow, or use `flowrt search`.")
     if not query_flow and (beside := index.path.with_name("query.yml")).is_file():
         query_flow = str(beside)
-    query = query_spec(query_flow, workspace, variables) if query_flow else None
+    query = query_spec(query_flow, workspace, variables, ray) if query_flow else None
     _serve(query, index, workspace, settings)
 
 

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from flowrt.cli.options import SOME_FAILED, command, index_spec, json_option, variables_option
+from flowrt.cli.options import (
+    SOME_FAILED,
+    command,
+    index_spec,
+    json_option,
+    ray_option,
+    variables_option,
+)
 from flowrt.cli.output import plain, print_json
 from flowrt.errors import UsageError
 
@@ -80,6 +87,7 @@ def restore(
 @variables_option
 @_replace_option
 @click.option("--redo", is_flag=True, help="Reuse no stored chunk or vector.")
+@ray_option
 @json_option
 def reindex(
     snapshot: str,
@@ -87,6 +95,7 @@ def reindex(
     variables: dict[str, str],
     replace: bool,
     redo: bool,
+    ray: str | None,
     as_json: bool,
     workspace: Path,
 ) -> None:
@@ -100,7 +109,7 @@ def reindex(
     from flowrt.snapshots.archive import Snapshot
     from flowrt.spec.loader import load_spec
 
-    spec, source, report = load_spec(flow, variables), Snapshot(snapshot), Report()
+    spec, source, report = load_spec(flow, variables, ray=ray), Snapshot(snapshot), Report()
     display = progress.Display()
     display.total = source.contents.documents
     start = partial(setattr, display, "spec")

@@ -1,0 +1,1 @@
+"""Running on Ray. Only `nodes` and `placing` may be imported before `nodes.connect`."""
