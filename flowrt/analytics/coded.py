@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,14 +26,15 @@ _EXACT = 1 << 53
 Documents = Numbers | slice
 
 
-class Coded(NamedTuple):
+@dataclass
+class Coded:
     """The last entry of `dictionary` is null.
 
     A plain column has one code per document. A list has a run of codes from each of `starts`.
     """
 
     dictionary: pa.Array
-    codes: Numbers
+    codes: NDArray[Any]
     starts: Numbers | None = None
 
     @property
@@ -40,16 +43,33 @@ class Coded(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return int(self.dictionary.nbytes + self.codes.nbytes * (1 + (self.starts is not None)))
+        starts = 0 if self.starts is None else self.starts.nbytes
+        # With room for `frequencies`.
+        return int(self.dictionary.nbytes + 8 * len(self.dictionary) + self.codes.nbytes + starts)
+
+    @cached_property
+    def frequencies(self) -> Numbers:
+        """How many documents have each value, whether they are live or not."""
+        return np.bincount(self.codes, minlength=len(self.dictionary))
 
     def codes_of(self, documents: Documents) -> Numbers:
         if isinstance(documents, slice):
             ends = documents.start, documents.stop
-            return self.codes[slice(*(ends if self.starts is None else self.starts[[*ends]]))]
-        if self.starts is None:
-            return self.codes.take(documents)
-        firsts = self.starts[documents]
-        return self.codes[ranges(firsts, self.starts[documents + 1] - firsts)]
+            codes = self.codes[slice(*(ends if self.starts is None else self.starts[[*ends]]))]
+        elif self.starts is None:
+            codes = self.codes.take(documents)
+        else:
+            firsts = self.starts[documents]
+            codes = self.codes[ranges(firsts, self.starts[documents + 1] - firsts)]
+        return codes.astype(np.int64, copy=False)
+
+    def having(self, wanted: Mask) -> Mask:
+        """The documents of a plain column whose value is wanted."""
+        codes = np.flatnonzero(wanted)
+        # In a sorted dictionary, a comparison wants one run of codes.
+        if len(codes) and codes[-1] - codes[0] < len(codes):
+            return (self.codes >= int(codes[0])) & (self.codes <= int(codes[-1]))
+        return wanted.take(self.codes)
 
     def bytes_of(self, documents: Numbers) -> Numbers:
         """About how large each document's value is."""
@@ -93,6 +113,7 @@ def joined(parts: Sequence[Coded]) -> Coded:
     places = pc.rank(values, tiebreaker="dense").to_numpy().astype(np.int64) - 1
     examples = np.empty(places[-1] + 1, np.int64)
     examples[places] = np.arange(len(places))
+    places = places.astype(np.min_scalar_type(len(examples)))
     offsets = starts_of([len(each.dictionary) for each in parts])
     codes = np.concatenate([places[at:].take(each.codes) for at, each in zip(offsets, parts)])
     counts = [np.diff(each.starts) for each in parts if each.starts is not None]

@@ -8,23 +8,14 @@ from typing import Any
 import datafusion
 import pyarrow as pa
 import pyarrow.compute as pc
-from datafusion import DataFrame, Expr, LogicalPlan, functions
+from datafusion import DataFrame
 from datafusion.catalog import SchemaProvider, Table
-from datafusion.expr import SortExpr
 
-from flowrt.analytics.engine import READ_ONLY, Engine, LazyTable, Tables
-from flowrt.analytics.fields import Measure
-
-_VOLATILE = ("random(", "rand(", "uuid(")
-_ALL_ROWS = 1 << 62
-_ZERO = datafusion.lit(0)
+from flowrt.analytics.datafusion_plans import ALL_ROWS, Grouping
+from flowrt.analytics.engine import READ_ONLY, Answer, Engine, LazyTable, Tables
 
 
 class _MistranslatedError(Exception):
-    pass
-
-
-class _NotOnShardsError(Exception):
     pass
 
 
@@ -53,9 +44,9 @@ class _Schema(SchemaProvider):
         return self._provided(self.tables.search([a.python_value().as_py() for a in arguments]))
 
     def _provided(self, table: LazyTable) -> Table:
-        table.check = self._check
+        table.checks = [self._check]
         if self.shields:
-            return Table(self._context.read_table(table).limit(_ALL_ROWS))
+            return Table(self._context.read_table(table).limit(ALL_ROWS))
         return Table(table)
 
     def _check(self, condition: pc.Expression) -> None:
@@ -92,21 +83,29 @@ class DataFusionEngine(Engine):
         self._read_only = options.with_allow_statements(False)
 
     @contextlib.contextmanager
-    def run(self, query: str, tables: Tables) -> Iterator[pa.RecordBatchReader]:
+    def run(self, query: str, tables: Tables) -> Iterator[Answer]:
         schema = self._schema
         schema.tables, schema.shields, schema.mistranslated = tables, False, False
         try:
-            frame = self._planned(query)
-            with contextlib.suppress(_NotOnShardsError):
-                frame = self._on_shards(frame)
-            stream = frame.execute_stream()
+            answer = self._started(self._planned(query), tables)
         except Exception:
             if not schema.mistranslated:
                 raise
             schema.shields = True
-            frame = self._planned(query)
-            stream = frame.execute_stream()
-        yield pa.RecordBatchReader.from_batches(frame.schema(), (b.to_pyarrow() for b in stream))
+            answer = _reader(self._planned(query))
+        yield answer
+
+    def _started(self, frame: DataFrame, tables: Tables) -> Answer:
+        # Whatever goes wrong with a changed plan, the plan as it was written has the last word.
+        with contextlib.suppress(Exception):
+            grouping, schema = Grouping.of(frame, tables), frame.schema()
+            with contextlib.suppress(Exception):
+                if tables.takes_summary:
+                    return grouping.summary(self._finisher), schema
+            moved = grouping.from_measures(self._finisher)
+            if (moved.schema().names, moved.schema().types) == (schema.names, schema.types):
+                frame = moved
+        return _reader(frame)
 
     def _planned(self, query: str) -> DataFrame:
         try:
@@ -116,109 +115,7 @@ class DataFusionEngine(Engine):
                 raise ValueError(READ_ONLY) from None
             raise
 
-    def _on_shards(self, frame: DataFrame) -> DataFrame:
-        """The same query, with its innermost aggregates computed from measures."""
-        steps, plan = [], frame.logical_plan()
-        while len(inputs := plan.inputs()) == 1:
-            steps.append(_variant(plan))
-            plan = inputs[0]
-        kinds = [type(step).__name__ for step in steps]
-        if "Aggregate" not in kinds or type(scan := _variant(plan)).__name__ != "TableScan":
-            raise _NotOnShardsError
-        at = len(kinds) - 1 - kinds[::-1].index("Aggregate")
-        aggregate, below = steps[at], steps[at + 1 :]
-        table = self._schema.tables.named(scan.table_name())
-        if table is None or not set(kinds[at + 1 :]) <= {"Filter", "SubqueryAlias"}:
-            raise _NotOnShardsError
-        keys = aggregate.group_by_exprs()
-        per_row = [*keys, *(step.predicate() for step in below if hasattr(step, "predicate"))]
-        if any(name in each.canonical_name() for each in per_row for name in _VOLATILE):
-            raise _NotOnShardsError
-        calls = {each.schema_name(): _measures(each, table) for each in aggregate.aggregate_exprs()}
-        measures = list(dict.fromkeys(each for parts in calls.values() for each in parts))
-        if not measures:
-            raise _NotOnShardsError
-        try:
-            new = self._finisher.read_table(table.with_measures(measures)).alias(scan.table_name())
-            for step in reversed(below):
-                new = _applied(step, new)
-            new = _finished(new, keys, calls, measures)
-            for step in reversed(steps[:at]):
-                new = _applied(step, new)
-        except Exception:
-            raise _NotOnShardsError from None
-        if (new.schema().names, new.schema().types) != (frame.schema().names, frame.schema().types):
-            raise _NotOnShardsError
-        return new
 
-
-def _variant(plan: LogicalPlan) -> Any:
-    try:
-        return plan.to_variant()
-    except Exception:
-        # Not every kind of step has a Python class.
-        raise _NotOnShardsError from None
-
-
-def _measures(call: Any, table: LazyTable) -> list[Measure]:
-    if call.variant_name() != "AggregateFunction":
-        raise _NotOnShardsError
-    function, arguments = call.to_variant().aggregate_type(), call.to_variant().args()
-    # DISTINCT, FILTER and ORDER BY would show in the name.
-    if len(arguments) != 1 or call.schema_name() != f"{function}({arguments[0].schema_name()})":
-        raise _NotOnShardsError
-    found = None
-    if arguments[0].variant_name() == "Column":
-        found = table.measures_for(function, arguments[0].to_variant().name())
-    elif arguments[0].schema_name() == "Int64(1)":
-        found = table.measures_for(function, None)
-    if found is None:
-        raise _NotOnShardsError
-    return found
-
-
-def _column(name: str) -> Expr:
-    return datafusion.col('"{}"'.format(name.replace('"', '""')))
-
-
-def _finished(
-    frame: DataFrame, keys: list[Any], calls: dict[str, list[Measure]], measures: list[Measure]
-) -> DataFrame:
-    types, totals = frame.schema(), []
-    for measure in measures:
-        value = _column(measure.name)
-        if measure.operation == "sum" and types.field(measure.name).type == pa.int64():
-            # DataFusion's own sum of integers wraps around. The cast back refuses instead.
-            value = value.cast(pa.decimal128(20, 0))
-        combine = {"min": functions.min, "max": functions.max}.get(measure.operation, functions.sum)
-        totals.append(combine(value).alias(measure.name))
-    frame = frame.aggregate(list(map(Expr, keys)), totals)
-    for name, (first, *rest) in calls.items():
-        value = _column(first.name)
-        if rest:
-            value = value / _column(rest[0].name)
-        elif first.operation == "count":
-            value = functions.coalesce(value, _ZERO)
-        elif first.operation == "sum":
-            value = value.cast(types.field(first.name).type)
-        frame = frame.with_column(name, value)
-    return frame
-
-
-def _applied(step: Any, frame: DataFrame) -> DataFrame:
-    match type(step).__name__:
-        case "Projection":
-            return frame.select(*map(Expr, step.projections()))
-        case "Filter":
-            return frame.filter(Expr(step.predicate()))
-        case "SubqueryAlias":
-            return frame.alias(step.alias())
-        case "Sort" if step.get_fetch_val() is None:
-            orders = step.sort_exprs()
-            return frame.sort(
-                *(SortExpr(Expr(o.expr()), o.ascending(), o.nulls_first()) for o in orders)
-            )
-        case "Limit":
-            fetch, skip = (e and e.python_value().as_py() for e in (step.fetch(), step.skip()))
-            return frame.limit(_ALL_ROWS if fetch is None else fetch, skip or 0)
-    raise _NotOnShardsError
+def _reader(frame: DataFrame) -> pa.RecordBatchReader:
+    batches = (batch.to_pyarrow() for batch in frame.execute_stream())
+    return pa.RecordBatchReader.from_batches(frame.schema(), batches)

@@ -10,7 +10,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from flowrt.analytics.engine import READ_ONLY, Engine, LazyTable, Tables
+from flowrt.analytics.engine import READ_ONLY, Engine, LazyTable, Tables, quoted
 from flowrt.analytics.fields import Measure
 
 Node = dict[str, Any]
@@ -184,7 +184,7 @@ def _literal(argument: Node) -> object:
 
 
 def _finished(measures: list[Measure]) -> str:
-    first, *rest = ('"{}"'.format(each.name.replace('"', '""')) for each in measures)
+    first, *rest = (quoted(each.name) for each in measures)
     if rest:
         return f"sum({first}) / sum({rest[0]})"
     if measures[0].operation == "count":

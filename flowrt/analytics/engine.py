@@ -11,10 +11,17 @@ import pyarrow.compute as pc
 from pyarrow.dataset import Dataset
 
 from flowrt.analytics.fields import Measure
+from flowrt.analytics.summary import Summary
 
 READ_ONLY = "SQL is read-only here: send one SELECT or DESCRIBE statement"
 
 Rows = Callable[[pa.Schema, list[Measure], pc.Expression | None], Iterator[pa.RecordBatch]]
+# A result or, for the coordinator to compute, a summary and the schema of its result.
+Answer = pa.RecordBatchReader | tuple[Summary, pa.Schema]
+
+
+def quoted(name: str) -> str:
+    return '"{}"'.format(name.replace('"', '""'))
 
 
 class LazyTable(Dataset):  # type: ignore[misc]
@@ -30,8 +37,8 @@ class LazyTable(Dataset):  # type: ignore[misc]
         self._measures = {each.name: each for each in measures}
         added = [each.arrow(schema) for each in self._measures.values()]
         self._schema = pa.schema([*schema, *added]) if added else schema
-        # Sees each condition as the query is planned, and may raise.
-        self.check: Callable[[pc.Expression], None] = lambda condition: None
+        # They see each condition as the query is planned, and may raise.
+        self.checks: Sequence[Callable[[pc.Expression], None]] = ()
 
     @property
     def schema(self) -> pa.Schema:
@@ -55,14 +62,14 @@ class LazyTable(Dataset):  # type: ignore[misc]
 
     def with_measures(self, measures: Sequence[Measure]) -> "LazyTable":
         table = LazyTable(self._plain, self._rows, False, measures)
-        table.check = self.check
+        table.checks = self.checks
         return table
 
     def scanner(
         self, columns: Sequence[str] | None = None, filter: pc.Expression = None, **_: Any
     ) -> "_Scanner":
-        if filter is not None:
-            self.check(filter)
+        for check in self.checks if filter is not None else ():
+            check(filter)
         names = self._schema.names if columns is None else columns
         measures = [self._measures[name] for name in names if name in self._measures]
         sent = [*(n for n in names if n not in self._measures), *(m.name for m in measures)]
@@ -99,6 +106,9 @@ class _Scanner:
 class Tables(Protocol):
     """All that one query may read."""
 
+    # Whether the engine may answer with a summary. It never has to.
+    takes_summary: bool
+
     def named(self, name: str) -> LazyTable | None: ...
 
     def search(self, arguments: Sequence[object]) -> LazyTable:
@@ -113,7 +123,5 @@ class Engine(ABC):
         """Past `memory` bytes it spills into the folder `spill`. It touches no other file."""
 
     @abstractmethod
-    def run(
-        self, query: str, tables: Tables
-    ) -> contextlib.AbstractContextManager[pa.RecordBatchReader]:
+    def run(self, query: str, tables: Tables) -> contextlib.AbstractContextManager[Answer]:
         """Any exception is taken for a fault of the query, and shown to its author."""

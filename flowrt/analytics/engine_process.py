@@ -1,7 +1,7 @@
 """The process in which an engine runs. It asks its parent for every table and every row.
 
 Its messages: `table`, `search`, `scan` and `next` are answered; `schema` and `rows` carry the
-result, and `end` closes a query, with an error or None.
+result, or `summary` the way to it; and `end` closes a query, with an error or None.
 """
 
 import importlib
@@ -20,14 +20,15 @@ import pyarrow.compute as pc
 
 from flowrt import codec
 from flowrt.analytics import wire
-from flowrt.analytics.engine import Engine, LazyTable
+from flowrt.analytics.engine import Answer, Engine, LazyTable
 from flowrt.analytics.fields import Measure
 
 
 class _Query:
     """An engine calls this from any thread, and may go on after the query has ended."""
 
-    def __init__(self, parent: Connection) -> None:
+    def __init__(self, parent: Connection, takes_summary: bool) -> None:
+        self.takes_summary = takes_summary
         self._parent: Connection | None = parent
         self._lock = threading.RLock()
         self._tables: dict[bytes, LazyTable | None] = {}
@@ -43,6 +44,16 @@ class _Query:
             self.tell(*message)
             assert self._parent
             return codec.loads(self._parent.recv_bytes())
+
+    def report(self, answer: Answer) -> None:
+        if isinstance(answer, tuple):
+            self.tell("summary", answer[0], wire.pack_schema(answer[1]))
+            return
+        schema = wire.without_dictionaries(answer.schema)
+        self.tell("schema", wire.pack_schema(schema))
+        for batch in filter(len, answer):
+            plain = batch if batch.schema.types == schema.types else batch.cast(schema)
+            self.tell("rows", wire.pack_batch(plain))
 
     def end(self, error: str | None) -> None:
         with self._lock:
@@ -61,13 +72,13 @@ class _Query:
         if (key := codec.dumps(message)) not in self._tables:
             self._tables[key] = None
             if found := self._ask(*message):
-                number, schema, aggregates = found
-                rows = partial(self._rows, number)
+                name, schema, aggregates = found
+                rows = partial(self._rows, name)
                 self._tables[key] = LazyTable(wire.unpack_schema(schema), rows, aggregates)
         return self._tables[key]
 
     def _rows(
-        self, table: int, schema: pa.Schema, measures: list[Measure], where: pc.Expression | None
+        self, table: object, schema: pa.Schema, measures: list[Measure], where: pc.Expression | None
     ) -> Iterator[pa.RecordBatch]:
         columns = schema.names[: len(schema) - len(measures)]
         condition = None if where is None else wire.pack_condition(where)
@@ -79,14 +90,11 @@ class _Query:
 
 def _serve(engine: Engine, parent: Connection) -> None:
     while True:
-        text, query = parent.recv_bytes().decode(), _Query(parent)
+        text, takes_summary = codec.loads(parent.recv_bytes())
+        query = _Query(parent, takes_summary)
         try:
-            with engine.run(text, query) as reader:
-                schema = wire.without_dictionaries(reader.schema)
-                query.tell("schema", wire.pack_schema(schema))
-                for batch in filter(len, reader):
-                    plain = batch if batch.schema.types == schema.types else batch.cast(schema)
-                    query.tell("rows", wire.pack_batch(plain))
+            with engine.run(text.decode(), query) as answer:
+                query.report(answer)
         # A panic in Rust is no Exception.
         except BaseException as error:
             query.end(str(error) or type(error).__name__)

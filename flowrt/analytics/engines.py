@@ -7,9 +7,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from time import monotonic
 from typing import Any
 
 import psutil
@@ -114,19 +113,19 @@ class Engines:
     def __init__(self, options: SqlOptions) -> None:
         self._options = options
         self._idle: list[EngineProcess] = []
-        self._running: dict[EngineProcess, tuple[float, float]] = {}
+        self._running: dict[EngineProcess, Callable[[], None]] = {}
         self._changed = threading.Condition()
         self._is_closed = self._is_watching = False
 
-    def take(self, seconds: float) -> EngineProcess:
-        """`seconds` is the time limit, or negative for none."""
+    def take(self, check: Callable[[], None]) -> EngineProcess:
+        """The process is killed once `check` raises."""
         with self._changed:
             if self._is_closed:
                 raise UsageError("this flow is not running; use it in a `with` block")
             while self._idle and not self._idle[-1].is_alive:
                 self._idle.pop().close()
             process = self._idle.pop() if self._idle else EngineProcess(self._options)
-            self._running[process] = monotonic(), seconds
+            self._running[process] = check
             if not self._is_watching:
                 self._is_watching = True
                 threading.Thread(target=self._watch, name="flowrt-sql", daemon=True).start()
@@ -145,11 +144,13 @@ class Engines:
     def _watch(self) -> None:
         with self._changed:
             while self._running:
-                for process, (started, seconds) in self._running.items():
-                    if 0 <= seconds < monotonic() - started:
-                        process.kill(TimeLimitError(f"the query took more than {seconds:g} s"))
-                    elif process.resident_bytes > process.memory + MEMORY_SLACK:
-                        process.kill(QueryError(too_large(process.memory)))
+                for process, check in self._running.items():
+                    try:
+                        check()
+                        if process.resident_bytes > process.memory + MEMORY_SLACK:
+                            raise QueryError(too_large(process.memory))
+                    except FlowrtError as error:
+                        process.kill(error)
                 self._changed.wait(_WATCH_SECONDS)
             self._is_watching = False
 

@@ -6,20 +6,19 @@ from typing import Any
 
 import pyarrow as pa
 
-from flowrt.analytics import wire
 from flowrt.analytics.coded import unmarked
 from flowrt.analytics.fields import Field, Measure
 from flowrt.analytics.limits import MAX_FACET_SIZE, MAX_FACETS
 from flowrt.analytics.shards import Shards
+from flowrt.analytics.summary import Order, Summary
 from flowrt.analytics.wire import Ask
 from flowrt.document import Document
 from flowrt.errors import UsageError
 from flowrt.query import FUSION_DEPTH, MAX_NAME, Query
 
 _COUNT = Measure("count")
-_SCHEMA = pa.schema({"value": pa.string(), _COUNT.name: pa.int64()})
-# Pages are merged whenever this many rows have gathered, or twice as many as there are values.
-_MERGE_ROWS = 1 << 18
+_VALUE = "value"
+_TABLE = pa.schema({_VALUE: pa.string()})
 
 # Gives a query's matches as of a commit that the caller has pinned.
 Searcher = Callable[[Document, Query, int], list[Document]]
@@ -57,19 +56,9 @@ def count_facets(
 
 
 def _commonest(shards: Shards, ask: Ask, tag: str, size: int) -> list[dict[str, Any]]:
-    field = Field("value", "marked", tag, is_list=True)
+    field = Field(_VALUE, "marked", tag, is_list=True)
     ask = ask._replace(fields=[field], columns=[field.name], measures=[_COUNT], by_element=True)
-    counts, limit = _SCHEMA.empty_table(), _MERGE_ROWS
-    for page in filter(None, shards.pages(ask)):
-        counts = pa.concat_tables([counts, pa.table(wire.unpack_batch(page, _SCHEMA))])
-        if len(counts) > limit:
-            counts = _merged(counts)
-            limit = max(limit, 2 * len(counts))
-    order = [(_COUNT.name, "descending"), (field.name, "ascending")]
-    values, numbers = _merged(counts).sort_by(order)[:size].to_pydict().values()
-    return [{"value": unmarked(value), "count": count} for value, count in zip(values, numbers)]
-
-
-def _merged(counts: pa.Table) -> pa.Table:
-    sums = counts.group_by("value", use_threads=False).aggregate([(_COUNT.name, "sum")])
-    return sums.rename_columns(_SCHEMA.names)
+    order = [Order([_COUNT.name], descending=True)]
+    summary = Summary("", [_VALUE], [_COUNT], [[_VALUE], [_COUNT.name]], order, limit=size)
+    values, counts = (each.to_pylist() for each in summary.finish(shards.pages(ask), _TABLE))
+    return [{"value": unmarked(value), "count": count} for value, count in zip(values, counts)]

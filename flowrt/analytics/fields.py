@@ -72,6 +72,11 @@ class Measure(NamedTuple):
     def name(self) -> str:
         return f"#{self.operation}:{self.column}"
 
+    @property
+    def merged_by(self) -> str:
+        """The aggregate that makes one share of several."""
+        return self.operation if self.operation in ("min", "max") else "sum"
+
     def arrow(self, schema: pa.Schema) -> pa.Field:
         kind = {"count": pa.int64(), "total": pa.float64()}.get(self.operation)
         return pa.field(self.name, kind or schema.field(self.column).type)

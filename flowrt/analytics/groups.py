@@ -14,7 +14,7 @@ from flowrt.store.timeline import Mask, Numbers
 # With up to this many possible groups, each has a slot, and nothing is sorted.
 _MAX_SLOTS = 1 << 20
 # Documents are taken in runs whose arrays stay in the processor's cache.
-_RUN = 1 << 15
+_RUN = 1 << 16
 
 
 def can_group(
@@ -40,15 +40,21 @@ def grouped(
         size = len(groups)
     rows = np.zeros(size, np.int64)
     tallies = {name: _Tally(columns[name], measures, name, size) for _, name in measures if name}
-    step = max(_RUN, size)
+    sign, step = 1, max(_RUN, size)
+    only_counts = len(keys) == 1 and not tallies and groups is None
+    if only_counts and 2 * np.count_nonzero(mask) > len(mask):
+        # It is less work to take the documents that do not count from all.
+        rows, mask, sign = columns[keys[0]].frequencies.copy(), ~mask, -1
     for start in range(0, len(mask), step):
         run = mask[start : start + step]
         documents: Documents = slice(start, start + len(run))
+        if not run.any():
+            continue
         if not run.all():
             documents = np.flatnonzero(run) + start
         slots = _slots(columns, keys, documents)
         slots = slots if groups is None else groups.searchsorted(slots)
-        rows += np.bincount(slots, minlength=size)
+        rows += sign * np.bincount(slots, minlength=size)
         for tally in tallies.values():
             tally.add(slots, documents)
     used = np.flatnonzero(rows)
@@ -89,7 +95,8 @@ class _Tally:
     def add(self, slots: Numbers, documents: Documents) -> None:
         codes = self._column.codes_of(documents)
         is_null = codes == self._column.null
-        np.add.at(self._absent, slots[is_null], 1)
+        if self._column.frequencies[-1]:
+            np.add.at(self._absent, slots[is_null], 1)
         for operation, held in self._held.items():
             if operation == "min":
                 np.minimum.at(held, slots, codes)

@@ -6,15 +6,18 @@ import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from flowrt import codec
 from flowrt.analytics import wire
-from flowrt.analytics.engines import EngineProcess, Engines, QueryError, too_large
+from flowrt.analytics.engine import quoted
+from flowrt.analytics.engines import EngineProcess, Engines, QueryError, TimeLimitError, too_large
 from flowrt.analytics.facets import Facets, Searcher, count_facets
 from flowrt.analytics.fields import Measure
+from flowrt.analytics.kept import Kept
 from flowrt.analytics.limits import MAX_SQL_CHARACTERS
 from flowrt.analytics.shards import (
     Shards,
@@ -23,6 +26,7 @@ from flowrt.analytics.shards import (
     WorkspaceShards,
     leading_store,
 )
+from flowrt.analytics.summary import NeedsEngineError, Summary
 from flowrt.analytics.tables import FileTable, ShardTable, Table, files_at
 from flowrt.analytics.wire import Ask
 from flowrt.document import Document
@@ -35,7 +39,10 @@ from flowrt.store.manifest import MANIFEST_FILE, Manifest
 from flowrt.store.succession import current
 
 MAX_SEARCHES = 32
+# Groups that take more than this are finished by the engine, which can spill.
+MAX_SUMMARY_BYTES = 16 << 20
 
+_KEPT_PLANS = 128
 _SNAPSHOT_FILE = "snapshot.json"
 _CHUNKS = "_chunks"
 _OUT_OF_MEMORY = ("Resources exhausted", "Out of Memory")
@@ -50,6 +57,14 @@ class Workers(NamedTuple):
     search: Searcher
 
 
+class Plan(NamedTuple):
+    """A summary holds for as long as its table has the same columns."""
+
+    summary: Summary
+    table: pa.Schema
+    result: pa.Schema
+
+
 class Session(contextlib.ExitStack):
     """Safe to share between threads. Without `workers`, it reads the workspace's files itself."""
 
@@ -60,6 +75,8 @@ class Session(contextlib.ExitStack):
         self.options, self._workspace, self._workers = options, workspace, workers
         self.search = workers.search if workers else None
         self.engines = Engines(options)
+        # By the text of their queries.
+        self.plans: Kept[Plan] = Kept(_KEPT_PLANS)
         self._opened: dict[str | None, Shards] = {}
         self._lock = threading.Lock()
 
@@ -140,19 +157,17 @@ class Run:
             elif scope is None or name in session.options.shared:
                 self._places[name] = path, None
         self._places |= {kind: (None, kind) for kind in ("documents", "chunks")}
-        self._tables: list[tuple[str, Table]] = []
+        # By name, or for a search by its number.
+        self._tables: dict[str | int, Table] = {}
         self._scans: list[Iterator[bytes]] = []
         self._commits: dict[Shards, int] = {}
         self._held = contextlib.ExitStack()
         self._process: EngineProcess | None = None
-        self._lock, self._is_cancelled = threading.Lock(), False
+        self._started, self._is_cancelled = 0.0, False
 
     def cancel(self) -> None:
         """From any thread."""
-        with self._lock:
-            self._is_cancelled = True
-            if self._process:
-                self._process.kill(RunError("the query was cancelled"))
+        self._is_cancelled = True
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[pa.RecordBatchReader]:
@@ -162,13 +177,37 @@ class Run:
 
     def _results(self) -> Generator[Any, None, None]:
         """The schema, then the batches."""
-        engines, kind = self._session.engines, ""
-        with self._lock:
-            if self._is_cancelled:
-                raise RunError("the query was cancelled")
-            process = self._process = engines.take(self._session.options.timeout)
+        self._started = monotonic()
+        with self._held:
+            plan = self._kept_plan() or (yield from self._in_engine(takes_summary=True))
+            if plan is None:
+                return
+            try:
+                batch = self._summarised(plan)
+            except NeedsEngineError:
+                yield from self._in_engine(takes_summary=False)
+            else:
+                yield batch.schema
+                yield from [batch] if len(batch) else []
+
+    def _kept_plan(self) -> Plan | None:
+        self._check_alive()
+        plan = self._session.plans.get(self._text)
+        table = plan and self._named(plan.summary.table)
+        return plan if plan and table and table.aggregates and table.schema == plan.table else None
+
+    def _summarised(self, plan: Plan) -> pa.RecordBatch:
+        summary, table = plan.summary, self._tables[plan.summary.table]
+        pages = self._watched(table.scan(summary.keys, summary.measures, summary.where))
+        columns = summary.finish(pages, table.schema, MAX_SUMMARY_BYTES)
+        return pa.record_batch(columns, plan.result)
+
+    def _in_engine(self, takes_summary: bool) -> Generator[Any, None, Plan | None]:
+        """Yields the result, or returns a plan."""
+        engines, kind, plan = self._session.engines, "", None
+        process = self._process = engines.take(self._check_alive)
         try:
-            process.send(self._text.encode(errors="replace"))
+            process.send(codec.dumps([self._text.encode(errors="replace"), takes_summary]))
             while kind != "end":
                 kind, first, *rest = process.receive()
                 if kind == "schema":
@@ -176,45 +215,54 @@ class Run:
                     yield schema
                 elif kind == "rows":
                     yield wire.unpack_batch(first, schema)
+                elif kind == "summary":
+                    summary = Summary.unpacked(first)
+                    schema = _with_distinct_names(wire.unpack_schema(rest[0]))
+                    plan = Plan(summary, self._tables[summary.table].schema, schema)
+                    self._session.plans.put(self._text, plan)
                 elif kind != "end":
                     process.send(codec.dumps(self._answer(kind, first, *rest)))
                 elif first is not None:
                     raise QueryError(self._explained(first, process.memory))
         finally:
-            with self._lock:
-                self._process = None
+            self._process = None
             engines.give_back(process, is_between_queries=kind == "end")
             self._scans.clear()
-            self._held.close()
+        return plan
 
     def _answer(self, kind: str, first: Any, *rest: Any) -> Any:
         if kind == "next":
-            return self._next(first)
+            return next(self._scans[first], None)
         if kind == "scan":
             columns, measures, where = rest
-            table = self._tables[first][1]
-            self._scans.append(table.scan(columns, [Measure(*each) for each in measures], where))
-            return len(self._scans) - 1, self._next(-1)
+            pages = self._tables[first].scan(columns, [Measure(*each) for each in measures], where)
+            self._scans.append(self._watched(pages))
+            return len(self._scans) - 1, next(self._scans[-1], None)
         if kind == "search":
-            name, table = "search", self._hits(first)
-        elif (name := first) in self._places:
-            path, holds = self._places[name]
-            table = self._on_shards(path, holds) if holds else FileTable(name, str(path))
-        else:
-            return None
-        self._tables.append((name, table))
-        return len(self._tables) - 1, wire.pack_schema(table.schema), table.aggregates
+            hits, first = self._hits(first), len(self._tables)
+            self._tables[first] = hits
+        table = self._named(first)
+        return table and (first, wire.pack_schema(table.schema), table.aggregates)
 
-    def _next(self, scan: int) -> bytes | None:
-        for page in self._scans[scan]:
+    def _named(self, name: str) -> Table | None:
+        if name not in self._tables and name in self._places:
+            path, kind = self._places[name]
+            self._tables[name] = self._on_shards(path, kind) if kind else FileTable(name, str(path))
+        return self._tables.get(name)
+
+    def _watched(self, pages: Iterator[bytes]) -> Iterator[bytes]:
+        for page in pages:
             self._check_alive()
             if page:
-                return page
-        return None
+                yield page
 
     def _check_alive(self) -> None:
-        if self._process and self._process.error:
-            raise self._process.error
+        if self._is_cancelled:
+            raise RunError("the query was cancelled")
+        if 0 <= (seconds := self._session.options.timeout) < monotonic() - self._started:
+            raise TimeLimitError(f"the query took more than {seconds:g} s")
+        if (process := self._process) and process.error:
+            raise process.error
 
     def _commit(self, shards: Shards) -> int:
         if shards not in self._commits:
@@ -237,7 +285,7 @@ class Run:
             )
         if self._session.search is None:
             raise QueryError("`search` needs a query flow; name one with --flow")
-        if sum(name == "search" for name, _ in self._tables) >= MAX_SEARCHES:
+        if sum(type(name) is int for name in self._tables) >= MAX_SEARCHES:
             raise QueryError(f"a query may hold at most {MAX_SEARCHES} searches")
         options = {"top_k": FUSION_DEPTH} | dict(zip(("top_k", "retrieval"), arguments[1:]))
         commit = self._commit(self._session.shards())
@@ -259,15 +307,15 @@ class Run:
             lines.append(f"The tables are: {', '.join(sorted(self._places))}, search('text').")
         elif "column" in message.lower() or "field" in message.lower():
             lines[0] = lines[0].partition("\nValid fields are")[0]
-            for name, table in dict(self._tables).items():
+            titled = {n if isinstance(n, str) else "search": t for n, t in self._tables.items()}
+            for name, table in titled.items():
                 names = ", ".join(map(_as_in_sql, table.schema.names))
                 lines.append(f"The columns of {name} are: {names}.")
         return "\n".join(lines)
 
 
 def _as_in_sql(name: str) -> str:
-    is_plain = re.fullmatch("[a-z_][a-z0-9_]*", name)
-    return name if is_plain else '"{}"'.format(name.replace('"', '""'))
+    return name if re.fullmatch("[a-z_][a-z0-9_]*", name) else quoted(name)
 
 
 def _with_distinct_names(schema: pa.Schema) -> pa.Schema:

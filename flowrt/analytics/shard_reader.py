@@ -1,9 +1,8 @@
 """A shard's side of SQL and facets: it answers each Ask with one bounded page."""
 
 import contextlib
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import orjson
@@ -13,7 +12,8 @@ import xxhash
 from flowrt import codec, filters
 from flowrt.analytics import groups, wire
 from flowrt.analytics.coded import Coded, census_of, coded, joined
-from flowrt.analytics.fields import CHUNK_NUMBER, KEY, OF_CHUNK, OF_HIT, Field, combined
+from flowrt.analytics.fields import CHUNK_NUMBER, KEY, OF_CHUNK, OF_HIT, Census, Field, combined
+from flowrt.analytics.kept import Kept
 from flowrt.analytics.wire import Ask
 from flowrt.store import keyword
 from flowrt.store.arrays import ranges
@@ -23,13 +23,13 @@ from flowrt.store.terms import Analyzer
 from flowrt.store.timeline import Mask, Numbers
 from flowrt.store.view import Slice, View, narrowed
 
-T = TypeVar("T")
-
 # A page of rows ends once it has this much text.
 PAGE_BYTES = 2 << 20
 # A page of groups covers about this many documents, and fewer if their tags are long.
 BLOCK_SIZE = 1 << 20
-CACHE_BYTES = 192 << 20
+# For columns that are kept in the form that grouping needs.
+CACHE_BYTES = 96 << 20
+_CACHED_CENSUS_TAGS = 1 << 17
 
 _CHUNK_CELLS = dict(zip(OF_CHUNK, ("id", "text", "tags")))
 _JSON = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
@@ -47,8 +47,8 @@ class ShardReader:
     ) -> None:
         self._shard, self._view_at, self._documents = shard, view_at, documents
         self._analyzer = analyzer
-        self._cache: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._cached_bytes = 0
+        self._columns: Kept[Coded] = Kept(CACHE_BYTES, lambda column: column.nbytes)
+        self._censuses: Kept[Census] = Kept(_CACHED_CENSUS_TAGS, lambda census: len(census) + 4)
 
     def answer(self, ask: Ask) -> tuple[Any, int | None]:
         """The census or a packed batch, and where the next page starts if there is one."""
@@ -62,26 +62,14 @@ class ShardReader:
         more = reached < view[-1].segment.last
         return wire.pack_batch(batch) if len(batch) else b"", reached if more else None
 
-    def _kept(self, key: Hashable, make: Callable[[], T], weigh: Callable[[T], int]) -> T:
-        if key not in self._cache:
-            made = make()
-            self._cache[key] = made, weigh(made)
-            self._cached_bytes += self._cache[key][1]
-        self._cache.move_to_end(key)
-        value: T = self._cache[key][0]
-        while self._cached_bytes > CACHE_BYTES:
-            self._cached_bytes -= self._cache.popitem(last=False)[1][1]
-        return value
-
-    def _census(self, part: Slice) -> Any:
+    def _census(self, part: Slice) -> Census:
         key = _name(part.segment), xxhash.xxh3_128_digest(part.mask.data)
-        return self._kept(key, lambda: census_of(part), lambda found: 250 * (len(found) + 4))
+        return self._censuses.get(key) or self._censuses.put(key, census_of(part))
 
     def _coded(self, segments: Sequence[Segment], field: Field) -> Coded:
-        return self._kept(
-            (field, *map(_name, segments)),
-            lambda: joined([coded(segment, field) for segment in segments]),
-            lambda column: column.nbytes,
+        key = field, *map(_name, segments)
+        return self._columns.get(key) or self._columns.put(
+            key, joined([coded(segment, field) for segment in segments])
         )
 
     def _mask(self, ask: Ask, part: Slice) -> Mask:
@@ -213,7 +201,7 @@ def _meeting(ask: Ask, columns: dict[str, Coded], count: int) -> Mask:
     condition = wire.unpack_condition(ask.where)
     name, *others = ask.where_columns
     if not others and (column := columns[name]).starts is None:
-        return wire.passing(condition, {name: column.dictionary}).take(column.codes)
+        return column.having(wire.passing(condition, {name: column.dictionary}))
     documents = np.arange(count)
     return wire.passing(condition, {n: columns[n].values_of(documents) for n in ask.where_columns})
 

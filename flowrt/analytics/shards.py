@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 import threading
 from abc import ABC, abstractmethod
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 
 from flowrt import codec
 from flowrt.analytics.fields import Census, combined
+from flowrt.analytics.kept import Kept
 from flowrt.analytics.shard_reader import ShardReader
 from flowrt.analytics.wire import Ask
 from flowrt.batch import Batch
@@ -58,7 +59,7 @@ class Shards(contextlib.ExitStack, ABC):
     def __init__(self, count: int, points: ReadPoints | None) -> None:
         super().__init__()
         self._count, self._points = count, points
-        self._censuses: OrderedDict[bytes, Census] = OrderedDict()
+        self._censuses: Kept[Census] = Kept(_CACHED_CENSUSES)
         self._lock, self._pin_lock, self._is_closed = threading.Lock(), threading.Lock(), False
         self.callback(self._close_points)
 
@@ -103,10 +104,7 @@ class Shards(contextlib.ExitStack, ABC):
         key = codec.dumps([ask.commit, ask.filters])
         if (found := self._censuses.get(key)) is None:
             found = combined(self.pages(Ask(ask.commit, ask.filters, census=True)))
-            with self._lock:
-                self._censuses[key] = found
-                if len(self._censuses) > _CACHED_CENSUSES:
-                    self._censuses.popitem(last=False)
+            self._censuses.put(key, found)
         return found
 
 

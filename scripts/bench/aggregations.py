@@ -139,13 +139,17 @@ def opensearch(records, prefix):
 
 
 def medians(contestants, records, rounds, warm_up):
-    """Milliseconds by contestant and task. The filter differs each round, and passes about half."""
+    """Milliseconds by contestant and task. The filter passes about half the records.
+
+    It is new in each round, so that no kept plan or cached filter serves it.
+    """
     times = {(name, task): [] for name in contestants for task in TASKS}
     for aggregate in contestants.values():
-        for least in (None, NUMBERS // 2):
+        for least in (None, NUMBERS - 1):
             assert aggregate(least) == expected(records, least)
-    for number in range(warm_up + rounds):
-        for task, least in zip(TASKS, (None, NUMBERS * 2 // 5 + number * 7 % (NUMBERS // 5))):
+    bounds = np.random.default_rng(1).permutation(warm_up + rounds) - (warm_up + rounds) // 2
+    for bound in (bounds + NUMBERS // 2).tolist():
+        for task, least in zip(TASKS, (None, bound)):
             answers = []
             for name, aggregate in contestants.items():
                 started = time.perf_counter()
@@ -160,7 +164,7 @@ def main():
     parser.add_argument("data", nargs="?", help="Not read.")
     parser.add_argument("--records", type=int, nargs="+", default=[1_000_000, 10_000_000])
     parser.add_argument("--engines", nargs="+", default=["datafusion", "duckdb"])
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=100, choices=range(4, 301), metavar="N")
     parser.add_argument("--no-peer", action="store_true", help="Leave OpenSearch out.")
     parser.add_argument("--prepare", action="store_true", help="Only build the workspaces.")
     given = parser.parse_args()

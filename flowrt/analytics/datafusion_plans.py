@@ -1,0 +1,203 @@
+"""Finds in DataFusion's plan the aggregates that shards can compute."""
+
+from typing import Any, NamedTuple, Self
+
+import datafusion
+import pyarrow as pa
+import pyarrow.compute as pc
+from datafusion import DataFrame, Expr, LogicalPlan, SessionContext, functions
+from datafusion.expr import SortExpr
+
+from flowrt.analytics import wire
+from flowrt.analytics.engine import LazyTable, Tables, quoted
+from flowrt.analytics.fields import Measure
+from flowrt.analytics.summary import Order, Summary, Term
+
+ALL_ROWS = 1 << 62
+
+_VOLATILE = ("random(", "rand(", "uuid(")
+# A summary is kept for later queries, so its condition must not depend on when it was planned.
+_CLOCKS = ("now(", "today(", "current_")
+_ZERO = datafusion.lit(0)
+
+
+class UnsuitedError(Exception):
+    pass
+
+
+class Grouping(NamedTuple):
+    """A plan that is a chain of steps, innermost first, which aggregates a table of documents."""
+
+    name: str
+    table: LazyTable
+    before: list[Any]
+    keys: list[Any]
+    calls: dict[str, list[Measure]]
+    after: list[Any]
+
+    @classmethod
+    def of(cls, frame: DataFrame, tables: Tables) -> Self:
+        steps: list[Any] = []
+        plan = frame.logical_plan()
+        while len(inputs := plan.inputs()) == 1:
+            steps.insert(0, _variant(plan))
+            plan = inputs[0]
+        kinds = list(map(_kind, steps))
+        if "Aggregate" not in kinds or _kind(scan := _variant(plan)) != "TableScan":
+            raise UnsuitedError
+        at, table = kinds.index("Aggregate"), tables.named(scan.table_name())
+        if table is None or not set(kinds[:at]) <= {"Filter", "SubqueryAlias"}:
+            raise UnsuitedError
+        keys, calls = steps[at].group_by_exprs(), steps[at].aggregate_exprs()
+        found = {each.schema_name(): _measures(each, table) for each in calls}
+        grouping = cls(scan.table_name(), table, steps[:at], keys, found, steps[at + 1 :])
+        if not calls or _mention([*keys, *grouping.conditions], _VOLATILE):
+            raise UnsuitedError
+        return grouping
+
+    @property
+    def conditions(self) -> list[Any]:
+        return [step.predicate() for step in self.before if _kind(step) == "Filter"]
+
+    @property
+    def measures(self) -> list[Measure]:
+        return list(dict.fromkeys(each for parts in self.calls.values() for each in parts))
+
+    def summary(self, context: SessionContext) -> Summary:
+        if any(each.variant_name() != "Column" for each in self.keys):
+            raise UnsuitedError
+        keys = [each.to_variant().name() for each in self.keys]
+        if any(pa.types.is_list(self.table.schema.field(key).type) for key in keys):
+            raise UnsuitedError
+        terms: dict[str, Term] = {each.schema_name(): [key] for each, key in zip(self.keys, keys)}
+        terms |= {name: [each.name for each in parts] for name, parts in self.calls.items()}
+        summary = Summary(self.name, keys, self.measures, [])
+        for step in self.after:
+            is_whole = summary.limit is None and not summary.offset
+            if _kind(step) == "Projection":
+                terms = {each.schema_name(): _term(each, terms) for each in step.projections()}
+            elif _kind(step) == "Sort" and is_whole and step.get_fetch_val() is None:
+                order = [
+                    Order(_term(each.expr(), terms), not each.ascending(), each.nulls_first())
+                    for each in step.sort_exprs()
+                ]
+                summary = summary._replace(order=order)
+            elif _kind(step) == "Limit" and is_whole:
+                limit, offset = _window(step)
+                summary = summary._replace(limit=limit, offset=offset)
+            else:
+                raise UnsuitedError
+        return summary._replace(outputs=list(terms.values()), where=self._where(context))
+
+    def _where(self, context: SessionContext) -> bytes | None:
+        """The conditions as DataFusion itself hands them to a table, if it keeps none back."""
+        if not self.conditions:
+            return None
+        seen: list[pc.Expression] = []
+        table = self.table.with_measures([])
+        table.checks = [*table.checks, seen.append]
+        plan = self._filtered(context, table).execution_plan().display_indent()
+        if len(seen) != 1 or "FilterExec" in plan or _mention(self.conditions, _CLOCKS):
+            raise UnsuitedError
+        return wire.pack_condition(seen[0])
+
+    def _filtered(self, context: SessionContext, table: LazyTable) -> DataFrame:
+        frame = context.read_table(table).alias(self.name)
+        for step in self.before:
+            frame = _applied(step, frame)
+        return frame
+
+    def from_measures(self, context: SessionContext) -> DataFrame:
+        """The same query, with its aggregates finished by the engine."""
+        frame = self._filtered(context, self.table.with_measures(self.measures))
+        types, totals = frame.schema(), []
+        for measure in self.measures:
+            value = _column(measure.name)
+            if measure.operation == "sum" and types.field(measure.name).type == pa.int64():
+                # DataFusion's own sum of integers wraps around. The cast back refuses instead.
+                value = value.cast(pa.decimal128(20, 0))
+            totals.append(getattr(functions, measure.merged_by)(value).alias(measure.name))
+        frame = frame.aggregate(list(map(Expr, self.keys)), totals)
+        for name, (first, *rest) in self.calls.items():
+            value = _column(first.name)
+            if rest:
+                value = value / _column(rest[0].name)
+            elif first.operation == "count":
+                value = functions.coalesce(value, _ZERO)
+            elif first.operation == "sum":
+                value = value.cast(types.field(first.name).type)
+            frame = frame.with_column(name, value)
+        for step in self.after:
+            frame = _applied(step, frame)
+        return frame
+
+
+def _kind(step: Any) -> str:
+    return type(step).__name__
+
+
+def _variant(plan: LogicalPlan) -> Any:
+    try:
+        return plan.to_variant()
+    except Exception:
+        # Not every kind of step has a Python class.
+        raise UnsuitedError from None
+
+
+def _mention(expressions: list[Any], names: tuple[str, ...]) -> bool:
+    return any(name in each.canonical_name() for each in expressions for name in names)
+
+
+def _measures(call: Any, table: LazyTable) -> list[Measure]:
+    if call.variant_name() != "AggregateFunction":
+        raise UnsuitedError
+    function, arguments = call.to_variant().aggregate_type(), call.to_variant().args()
+    # DISTINCT, FILTER and ORDER BY would show in the name.
+    if len(arguments) != 1 or call.schema_name() != f"{function}({arguments[0].schema_name()})":
+        raise UnsuitedError
+    found = None
+    if arguments[0].variant_name() == "Column":
+        found = table.measures_for(function, arguments[0].to_variant().name())
+    elif arguments[0].schema_name() == "Int64(1)":
+        found = table.measures_for(function, None)
+    if found is None:
+        raise UnsuitedError
+    return found
+
+
+def _term(expression: Any, terms: dict[str, Term]) -> Term:
+    while expression.variant_name() == "Alias":
+        expression = expression.to_variant().expr()
+    if expression.variant_name() != "Column" or expression.schema_name() not in terms:
+        raise UnsuitedError
+    return terms[expression.schema_name()]
+
+
+def _column(name: str) -> Expr:
+    return datafusion.col(quoted(name))
+
+
+def _window(step: Any) -> tuple[int, int]:
+    limit, offset = (each and each.python_value().as_py() for each in (step.fetch(), step.skip()))
+    window = ALL_ROWS if limit is None else limit, offset or 0
+    if not all(type(each) is int and each >= 0 for each in window):
+        raise UnsuitedError
+    return window
+
+
+def _applied(step: Any, frame: DataFrame) -> DataFrame:
+    match _kind(step):
+        case "Projection":
+            return frame.select(*map(Expr, step.projections()))
+        case "Filter":
+            return frame.filter(Expr(step.predicate()))
+        case "SubqueryAlias":
+            return frame.alias(step.alias())
+        case "Sort" if step.get_fetch_val() is None:
+            orders = step.sort_exprs()
+            return frame.sort(
+                *(SortExpr(Expr(o.expr()), o.ascending(), o.nulls_first()) for o in orders)
+            )
+        case "Limit":
+            return frame.limit(*_window(step))
+    raise UnsuitedError
