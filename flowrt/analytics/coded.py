@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from flowrt.analytics.fields import COLLECTION, Census, Field, Kind
+from flowrt.analytics.fields import COLLECTION, DAY_LENGTH, Census, Field, Kind
 from flowrt.store.arrays import Strings, ranges, starts_of
 from flowrt.store.columns import Column
 from flowrt.store.segment import Segment
@@ -20,7 +20,6 @@ from flowrt.store.view import Slice
 
 _NO_DATE = np.iinfo(np.int64).max
 _DAY = 86_400_000_000
-_DAY_LENGTH = len("2000-01-01")
 _EXACT = 1 << 53
 
 Documents = Numbers | slice
@@ -158,8 +157,8 @@ def _kinds(column: Column) -> NDArray[np.uint8]:
         Kind.TEXT
     )
     lengths = pc.binary_length(_text(column.strings)).to_numpy()
-    is_date = (column.instants != _NO_DATE) & (lengths >= _DAY_LENGTH)
-    dates = np.where(lengths == _DAY_LENGTH, Kind.DAY.value, Kind.MOMENT.value)
+    is_date = (column.instants != _NO_DATE) & (lengths >= DAY_LENGTH)
+    dates = np.where(lengths == DAY_LENGTH, Kind.DAY.value, Kind.MOMENT.value)
     strings = np.where(is_date, dates, Kind.TEXT.value)
     return np.concatenate([numbers, strings, [Kind.BOOLEAN.value] * 2]).astype(np.uint8)
 

@@ -31,13 +31,13 @@ class _Schema(SchemaProvider):
         return set()
 
     def table_exist(self, name: str) -> bool:
-        return self.tables.named(name) is not None
+        return self.tables.named(name.lower()) is not None
 
     def __init__(self, context: datafusion.SessionContext) -> None:
         self._context = context
 
     def table(self, name: str) -> Table | None:
-        table = self.tables.named(name)
+        table = self.tables.named(name.lower())
         return None if table is None else self._provided(table)
 
     def search(self, *arguments: Any) -> Table:
@@ -72,13 +72,16 @@ class DataFusionEngine(Engine):
         runtime = datafusion.RuntimeEnvBuilder().with_fair_spill_pool(memory * 3 // 4)
         runtime = runtime.with_disk_manager_specified(spill)
         # A plan that only finishes the shards' groups is a plain chain, so one pass optimises it.
-        self._context, self._finisher = context, _ = [
+        one_pass = {"datafusion.optimizer.max_passes": "1"}
+        as_spelled = {"datafusion.sql_parser.enable_ident_normalization": "false"}
+        self._finisher, *self._contexts = [
             datafusion.SessionContext(datafusion.SessionConfig(settings | more), runtime)
-            for more in ({}, {"datafusion.optimizer.max_passes": "1"})
+            for more in (one_pass, {}, as_spelled)
         ]
-        self._schema = _Schema(context)
-        context.catalog().register_schema("public", self._schema)
-        context.register_udtf(datafusion.udtf(self._schema.search, "search"))
+        self._schema = _Schema(self._contexts[0])
+        for context in self._contexts:
+            context.catalog().register_schema("public", self._schema)
+            context.register_udtf(datafusion.udtf(self._schema.search, "search"))
         options = datafusion.SQLOptions().with_allow_ddl(False).with_allow_dml(False)
         self._read_only = options.with_allow_statements(False)
 
@@ -108,11 +111,15 @@ class DataFusionEngine(Engine):
         return _reader(frame)
 
     def _planned(self, query: str) -> DataFrame:
+        """A bare name stands for its lower case or, if that finds no column, for itself."""
+        folding, spelling = self._contexts
         try:
-            return self._context.sql_with_options(query, self._read_only)
+            return folding.sql_with_options(query, self._read_only)
         except Exception as error:
             if any(f"{kind} not supported" in str(error) for kind in ("DDL", "DML", "Statement")):
                 raise ValueError(READ_ONLY) from None
+            if "No field named" in str(error) and query != query.lower():
+                return spelling.sql_with_options(query, self._read_only)
             raise
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 MAX_TAG_COLUMNS = 2000
+DAY_LENGTH = len("2000-01-01")
 
 _TYPES = {
     "integer": pa.int64(),
@@ -104,6 +105,11 @@ def combined(parts: Iterable[Mapping[str, Sequence[int]]]) -> Census:
     return census
 
 
+def type_of(kinds: int) -> str:
+    kinds &= ~Kind.SEVERAL.value
+    return next((each for each, covered in _COVERS.items() if kinds | covered == covered), "text")
+
+
 def fields_of(built_in: Sequence[Field], census: Census) -> list[Field]:
     fields = list(built_in)
     # An engine may ignore case.
@@ -114,7 +120,6 @@ def fields_of(built_in: Sequence[Field], census: Census) -> list[Field]:
         while not name or name.lower() in taken:
             name = f"tags.{name}"
         taken.add(name.lower())
-        kinds = census[path][0] & ~Kind.SEVERAL.value
-        type = next((each for each, covered in _COVERS.items() if kinds | covered == covered), None)
-        fields.append(Field(name, type or "text", path, bool(census[path][0] & Kind.SEVERAL)))
+        kinds = census[path][0]
+        fields.append(Field(name, type_of(kinds), path, bool(kinds & Kind.SEVERAL)))
     return fields

@@ -14,7 +14,7 @@ from flowrt.store.timeline import Mask, Numbers
 # With up to this many possible groups, each has a slot, and nothing is sorted.
 _MAX_SLOTS = 1 << 20
 # Documents are taken in runs whose arrays stay in the processor's cache.
-_RUN = 1 << 16
+_RUN = 1 << 15
 
 
 def can_group(
@@ -47,25 +47,32 @@ def grouped(
         rows, mask, sign = columns[keys[0]].frequencies.copy(), ~mask, -1
     for start in range(0, len(mask), step):
         run = mask[start : start + step]
-        documents: Documents = slice(start, start + len(run))
-        if not run.any():
+        if not (count := np.count_nonzero(run)):
             continue
-        if not run.all():
-            documents = np.flatnonzero(run) + start
+        documents: Documents = slice(start, start + len(run))
+        if count < len(run):
+            documents = np.flatnonzero(run)
+            documents += start
         slots = _slots(columns, keys, documents)
         slots = slots if groups is None else groups.searchsorted(slots)
-        rows += sign * np.bincount(slots, minlength=size)
+        np.add.at(rows, slots, sign)
         for tally in tallies.values():
             tally.add(slots, documents)
-    used = np.flatnonzero(rows)
-    places = np.unravel_index(used if groups is None else groups, sizes) if keys else ()
-    found = {name: columns[name].dictionary.take(at) for name, at in zip(keys, places)}
+    used = np.flatnonzero(rows != 0)
+    slots = used if groups is None else groups
+    places = np.unravel_index(slots, sizes) if len(keys) > 1 else [slots]
+    found = {name: _entries(columns[name].dictionary, at) for name, at in zip(keys, places)}
     for measure in measures:
         operation, name = measure
         found[measure.name] = (
             tallies[name].result(operation, rows, used) if name else pa.array(rows[used])
         )
     return found
+
+
+def _entries(dictionary: pa.Array, codes: Numbers) -> pa.Array:
+    is_run = len(codes) and (np.diff(codes) == 1).all()
+    return dictionary.slice(codes[0], len(codes)) if is_run else dictionary.take(codes)
 
 
 def _slots(columns: Mapping[str, Coded], keys: Sequence[str], documents: Documents) -> Numbers:
@@ -94,14 +101,13 @@ class _Tally:
 
     def add(self, slots: Numbers, documents: Documents) -> None:
         codes = self._column.codes_of(documents)
-        is_null = codes == self._column.null
         if self._column.frequencies[-1]:
-            np.add.at(self._absent, slots[is_null], 1)
+            np.add.at(self._absent, slots[codes == self._column.null], 1)
         for operation, held in self._held.items():
             if operation == "min":
                 np.minimum.at(held, slots, codes)
             elif operation == "max":
-                np.maximum.at(held, slots, np.where(is_null, -1, codes))
+                np.maximum.at(held, slots, np.where(codes == self._column.null, -1, codes))
             else:
                 with np.errstate(all="ignore"):
                     np.add.at(held, slots, self._numbers[operation].take(codes))

@@ -42,7 +42,7 @@ MAX_SEARCHES = 32
 # Groups that take more than this are finished by the engine, which can spill.
 MAX_SUMMARY_BYTES = 16 << 20
 
-_KEPT_PLANS = 128
+_KEPT_PLANS, _KEPT_FILES = 128, 32
 _SNAPSHOT_FILE = "snapshot.json"
 _CHUNKS = "_chunks"
 _OUT_OF_MEMORY = ("Resources exhausted", "Out of Memory")
@@ -77,6 +77,7 @@ class Session(contextlib.ExitStack):
         self.engines = Engines(options)
         # By the text of their queries.
         self.plans: Kept[Plan] = Kept(_KEPT_PLANS)
+        self._files: Kept[tuple[object, FileTable]] = Kept(_KEPT_FILES)
         self._opened: dict[str | None, Shards] = {}
         self._lock = threading.Lock()
 
@@ -102,6 +103,14 @@ class Session(contextlib.ExitStack):
         if workers and (pool := workers.pools.get(leading_store(Manifest.read(workspace)))):
             return WorkerShards(workers.gateway, pool, workspace)
         return WorkspaceShards(workspace if workers else current(workspace))
+
+    def files(self, name: str, path: str, alive: Callable[[], None]) -> FileTable:
+        """They are read again only if they have changed."""
+        paths = files_at(path)
+        stamp = [(p, s.st_size, s.st_ctime_ns) for p, s in zip(paths, map(os.stat, paths))]
+        if not (found := self._files.get((name, path))) or found[0] != stamp:
+            found = self._files.put((name, path), (stamp, FileTable(name, paths, alive)))
+        return found[1]
 
     def facets(
         self, doc: Document, query: Query, commit: int, tags: Sequence[str], size: int
@@ -247,7 +256,11 @@ class Run:
     def _named(self, name: str) -> Table | None:
         if name not in self._tables and name in self._places:
             path, kind = self._places[name]
-            self._tables[name] = self._on_shards(path, kind) if kind else FileTable(name, str(path))
+            self._tables[name] = (
+                self._on_shards(path, kind)
+                if kind
+                else self._session.files(name, str(path), self._check_alive)
+            )
         return self._tables.get(name)
 
     def _watched(self, pages: Iterator[bytes]) -> Iterator[bytes]:

@@ -1,7 +1,7 @@
 """A shard's side of SQL and facets: it answers each Ask with one bounded page."""
 
-import contextlib
 from collections.abc import Callable, Sequence
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,9 @@ PAGE_BYTES = 2 << 20
 BLOCK_SIZE = 1 << 20
 # For columns that are kept in the form that grouping needs.
 CACHE_BYTES = 96 << 20
-_CACHED_CENSUS_TAGS = 1 << 17
+_CACHED_CENSUS_TAGS, _CACHED_BLOCKS = 1 << 17, 1024
+# Documents whose text is asked for at once.
+_AT_ONCE = 256
 
 _CHUNK_CELLS = dict(zip(OF_CHUNK, ("id", "text", "tags")))
 _JSON = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
@@ -48,6 +50,7 @@ class ShardReader:
         self._shard, self._view_at, self._documents = shard, view_at, documents
         self._analyzer = analyzer
         self._columns: Kept[Coded] = Kept(CACHE_BYTES, lambda column: column.nbytes)
+        self._blocks: Kept[int] = Kept(_CACHED_BLOCKS)
         self._censuses: Kept[Census] = Kept(_CACHED_CENSUS_TAGS, lambda census: len(census) + 4)
 
     def answer(self, ask: Ask) -> tuple[Any, int | None]:
@@ -67,7 +70,7 @@ class ShardReader:
         return self._censuses.get(key) or self._censuses.put(key, census_of(part))
 
     def _coded(self, segments: Sequence[Segment], field: Field) -> Coded:
-        key = field, *map(_name, segments)
+        key = field, _name(*segments)
         return self._columns.get(key) or self._columns.put(
             key, joined([coded(segment, field) for segment in segments])
         )
@@ -88,8 +91,8 @@ class ShardReader:
         return mask & (segment.positions > ask.after) if segment.first <= ask.after else mask
 
     def _groups(self, ask: Ask, view: View) -> tuple[pa.RecordBatch, int] | None:
-        sizes = np.cumsum([_size(part.segment) for part in view])
-        block = view[: max(1, int(sizes.searchsorted(BLOCK_SIZE)))]
+        key = ask.commit, ask.after, *ask.fields
+        block = view[: self._blocks.get(key) or self._blocks.put(key, _fitting(view, ask.fields))]
         segments = [part.segment for part in block]
         columns = {field.name: self._coded(segments, field) for field in ask.fields}
         if not groups.can_group(columns, ask.columns, ask.measures):
@@ -139,40 +142,72 @@ class ShardReader:
         fields = [f for f in ask.fields if not _is_coded(f) and f not in (CHUNK_NUMBER, *OF_HIT)]
         if not fields:
             return documents, {}
-        keys: list[Any]
         if ask.chunks:
-            cells = ", ".join(map(_CHUNK_CELLS.__getitem__, fields))
-            sql, shards = f"SELECT {cells} FROM chunks WHERE rowid BETWEEN ? AND ?", [self._shard]
-            keys = [chunk_range(each, each) for each in segment.positions[documents].tolist()]
+            taken, rows = self._chunk_rows(fields, segment.positions[documents])
         else:
-            cells = ", ".join(f"nullif({field.name}, '')" for field in fields)
-            sql, shards = f"SELECT {cells} FROM records WHERE version = ?", list(self._documents)
-            keys = list(zip(segment.versions[documents].tolist()))
-        rows: list[Any] = []
-        taken = size = 0
-        with contextlib.ExitStack() as transactions:
-            for shard in shards:
-                transactions.enter_context(shard.db.transaction(write=False))
-            while taken < len(keys) and size < PAGE_BYTES:
-                found = [row for shard in shards for row in shard.db.rows(sql, *keys[taken])]
-                rows += found or [(None,) * len(fields)] * (not ask.chunks)
-                size += sum([len(cell) for row in found for cell in row if cell])
-                taken += 1
+            rows = self._document_rows(fields, segment.versions[documents])
+            taken = len(rows)
         arrays = {
             field.name: pa.array([_cell(row[at]) for row in rows], pa.string())
             for at, field in enumerate(fields)
         }
         return documents[:taken], arrays
 
+    def _chunk_rows(self, fields: list[Field], positions: Numbers) -> tuple[int, list[Any]]:
+        """How many documents fit a page, and their chunks."""
+        cells = ", ".join(map(_CHUNK_CELLS.__getitem__, fields))
+        sql = f"SELECT {cells} FROM chunks WHERE rowid BETWEEN ? AND ?"
+        rows: list[Any] = []
+        taken = size = 0
+        with self._shard.db.transaction(write=False):
+            while taken < len(positions) and size < PAGE_BYTES:
+                position = int(positions[taken])
+                rows += (found := self._shard.db.rows(sql, *chunk_range(position, position)))
+                size += sum([len(cell) for row in found for cell in row if cell])
+                taken += 1
+        return taken, rows
 
-def _name(segment: Segment) -> tuple[int, int, int]:
-    """Positions are never used twice, and records only leave, so this tells its content."""
-    return segment.first, segment.last, len(segment.versions)
+    def _document_rows(self, fields: list[Field], versions: Numbers) -> list[Any]:
+        """A row for each document that fits a page. Lengths come first, as a text may be huge."""
+        cells = ", ".join(f"nullif({field.name}, '')" for field in fields)
+        length = " + ".join(f"ifnull(length(CAST({field.name} AS BLOB)), 0)" for field in fields)
+        rows: list[Any] = []
+        size = 0
+        while len(rows) < len(versions) and size < PAGE_BYTES:
+            wanted = versions[len(rows) : len(rows) + _AT_ONCE].tolist()
+            lengths = self._by_version(length, wanted)
+            ends = size + np.cumsum([lengths.get(version, [0])[0] for version in wanted])
+            wanted = wanted[: ends.searchsorted(PAGE_BYTES) + 1]
+            found, size = self._by_version(cells, wanted), ends[len(wanted) - 1]
+            rows += [found.get(version) or [None] * len(fields) for version in wanted]
+        return rows
+
+    def _by_version(self, cells: str, versions: list[int]) -> dict[int, Any]:
+        sql = f"SELECT version, {cells} FROM records WHERE version IN ({{}})"
+        return {
+            row[0]: row[1:] for each in self._documents for row in each.db.rows_in(sql, versions)
+        }
 
 
-def _size(segment: Segment) -> int:
-    text = segment.arrays["tag_strings"].nbytes + segment.arrays["keys"].nbytes
-    return len(segment.versions) + text // 32
+def _name(*segments: Segment) -> tuple[tuple[int, int, int], ...]:
+    """Positions are never used twice, and records only leave, so this tells their content."""
+    return tuple([(each.first, each.last, len(each.versions)) for each in segments])
+
+
+def _fitting(view: View, fields: Sequence[Field]) -> int:
+    """How many segments make one page of groups."""
+    sizes = accumulate(_size(part.segment, fields) for part in view)
+    return max(1, len(list(takewhile(lambda size: size < BLOCK_SIZE, sizes))))
+
+
+def _size(segment: Segment, fields: Sequence[Field]) -> int:
+    """Its documents, and more if the fields have much distinct text."""
+    columns = (segment.columns.get(field.tag) for field in fields if field.tag is not None)
+    texts = [each.strings for each in columns if each] + [segment.keys] * any(
+        f in KEY for f in fields
+    )
+    spans = (each.buffers[1] for each in texts)
+    return len(segment.versions) + sum(int(each[-1] - each[0]) for each in spans) // 8
 
 
 def _is_coded(field: Field) -> bool:

@@ -12,9 +12,10 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from flowrt import codec
-from flowrt.analytics.fields import Census, combined
+from flowrt.analytics.fields import BUILT_IN, Field, combined, fields_of
 from flowrt.analytics.kept import Kept
 from flowrt.analytics.shard_reader import ShardReader
 from flowrt.analytics.wire import Ask
@@ -38,9 +39,10 @@ from flowrt.store.workspace import shard_folders
 
 # A scan has one page under way from each of this many shards.
 CREDITS = 8
-_CACHED_CENSUSES = 64
+_CACHED_COLUMNS = 1 << 16
 
 Pending = Callable[[], Sequence[Any]]
+Columns = tuple[list[Field], pa.Schema]
 
 
 def first_store(manifest: Manifest, *kinds: str) -> str | None:
@@ -59,7 +61,7 @@ class Shards(contextlib.ExitStack, ABC):
     def __init__(self, count: int, points: ReadPoints | None) -> None:
         super().__init__()
         self._count, self._points = count, points
-        self._censuses: Kept[Census] = Kept(_CACHED_CENSUSES)
+        self._columns: Kept[Columns] = Kept(_CACHED_COLUMNS, lambda found: len(found[0]) + 100)
         self._lock, self._pin_lock, self._is_closed = threading.Lock(), threading.Lock(), False
         self.callback(self._close_points)
 
@@ -100,12 +102,14 @@ class Shards(contextlib.ExitStack, ABC):
                 pending.append((shard, self._send(shard, ask._replace(after=after))))
             yield page
 
-    def census(self, ask: Ask) -> Census:
-        key = codec.dumps([ask.commit, ask.filters])
-        if (found := self._censuses.get(key)) is None:
-            found = combined(self.pages(Ask(ask.commit, ask.filters, census=True)))
-            self._censuses.put(key, found)
-        return found
+    def columns(self, kind: str, ask: Ask) -> Columns:
+        """Those of a table of BUILT_IN, for the documents that pass the filters."""
+        key = codec.dumps([kind, ask.commit, ask.filters])
+        if found := self._columns.get(key):
+            return found
+        census = combined(self.pages(Ask(ask.commit, ask.filters, census=True)))
+        fields = fields_of(BUILT_IN[kind], census)
+        return self._columns.put(key, (fields, pa.schema([field.arrow for field in fields])))
 
 
 class WorkerShards(Shards):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -60,8 +61,31 @@ class Summary(NamedTuple):
                 merge_at = max(merge_at, 2 * size)
                 if size > max_bytes / 2:
                     raise NeedsEngineError
-        groups = self._best(self._merged(pa.Table.from_batches(batches, schema)))
+        groups = self._best(self._merged(self._contenders(batches, schema)))
         return [_values(groups, term).combine_chunks() for term in self.outputs]
+
+    def _contenders(self, batches: list[pa.RecordBatch], schema: pa.Schema) -> pa.Table:
+        """Under "the commonest N", all shares of only the groups that may be among them.
+
+        The Nth count of any batch is a bar. To reach it, a group needs its part in some batch.
+        """
+        groups = pa.Table.from_batches(batches, schema)
+        first = self.order[0] if self.order else Order([])
+        is_count = [*first.term] in ([m.name] for m in self.measures if m.operation == "count")
+        if not (is_count and first.descending and self.limit and len(self.keys) == 1):
+            return groups
+        counts, end = (
+            [batch[first.term[0]].to_numpy() for batch in batches],
+            self.offset + self.limit,
+        )
+        # A batch of ones may be rows that its shard did not group, and so repeat a key.
+        if any(each.max(initial=0) < 2 for each in counts):
+            return groups
+        bar = max((np.partition(c, -end)[-end] for c in counts if len(c) >= end), default=0)
+        if bar <= len(counts):
+            return groups
+        keys = groups.column(0).filter(np.concatenate(counts) * len(counts) >= bar)
+        return groups.filter(pc.is_in(groups.column(0), keys))
 
     def _merged(self, groups: pa.Table) -> pa.Table:
         calls = []
@@ -87,7 +111,9 @@ class Summary(NamedTuple):
             directions.append((direction, "at_start" if nulls_first else "at_end"))
         names = list(map(str, range(len(columns))))
         order = [(name, *direction) for name, direction in zip(names, directions)]
-        return groups.take(pc.select_k_unstable(pa.table(columns, names), end, order)[self.offset :])
+        return groups.take(
+            pc.select_k_unstable(pa.table(columns, names), end, order)[self.offset :]
+        )
 
 
 def _values(groups: pa.Table, term: Term) -> pa.ChunkedArray:

@@ -2,21 +2,19 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import pyarrow as pa
 
 from flowrt.analytics import wire
-from flowrt.analytics.fields import BUILT_IN, Measure, fields_of
+from flowrt.analytics.fields import Measure
 from flowrt.analytics.shards import Shards
 from flowrt.analytics.wire import Ask
-from flowrt.errors import UsageError
+from flowrt.errors import PermanentError, UsageError
 
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
-# The types of a CSV file's columns are taken from this much of it.
-_CSV_BLOCK = 16 << 20
+_SUFFIXES = ".parquet", ".csv", ".tsv"
 _FILE_ROWS = 16_384
 
 
@@ -36,8 +34,7 @@ class ShardTable:
 
     def __init__(self, shards: Shards, kind: str, ask: Ask) -> None:
         self._shards, self._ask = shards, ask._replace(chunks=kind == "chunks")
-        self._fields = fields_of(BUILT_IN[kind], shards.census(ask))
-        self.schema = pa.schema([field.arrow for field in self._fields])
+        self._fields, self.schema = shards.columns(kind, ask)
         self.aggregates = kind == "documents"
 
     def scan(
@@ -74,26 +71,23 @@ class FileTable:
 
     aggregates = False
 
-    def __init__(self, name: str, path: str) -> None:
-        from pyarrow import csv, dataset
+    def __init__(self, name: str, paths: list[str], alive: Callable[[], None]) -> None:
+        from pyarrow import dataset
 
-        self._name, paths = name, files_at(path)
-        kind: object = "parquet"
-        if delimiter := _DELIMITERS.get(_suffix(paths[0])):
-            kind = dataset.CsvFileFormat(
-                csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-                read_options=csv.ReadOptions(block_size=_CSV_BLOCK),
-                # Otherwise NA, which is Namibia, would be null.
-                convert_options=csv.ConvertOptions(null_values=[""], strings_can_be_null=True),
-            )
+        self._name, kind = name, _suffix(paths[0])[1:]
         try:
-            parts = dataset.dataset(paths, format=kind).get_fragments()
-            schemas = [part.physical_schema for part in parts]
-            schema = pa.unify_schemas(schemas, promote_options="permissive")
-            self.schema = wire.without_dictionaries(schema)
-            self._dataset = dataset.dataset(paths, self.schema, format=kind)
-        except (pa.ArrowException, OSError, UnicodeError) as error:
+            if kind == "parquet":
+                parts = dataset.dataset(paths).get_fragments()
+                schemas = [part.physical_schema for part in parts]
+                schema = pa.unify_schemas(schemas, promote_options="permissive")
+                self._dataset = dataset.dataset(paths, wire.without_dictionaries(schema))
+            else:
+                from flowrt.analytics.csv_table import csv_table
+
+                self._dataset = dataset.dataset(csv_table(paths, kind, alive))
+        except (pa.ArrowException, OSError, EOFError, UnicodeError, PermanentError) as error:
             raise self._unreadable(error) from None
+        self.schema = self._dataset.schema
 
     def scan(
         self, columns: Sequence[str], measures: Sequence[Measure], where: bytes | None
@@ -125,7 +119,7 @@ def files_at(path: str) -> list[str]:
     else:
         pattern = f"{glob.escape(path)}/**/*" if os.path.isdir(path) else path
         found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-    found = [each for each in found if _suffix(each) in (".parquet", *_DELIMITERS)]
+    found = [each for each in found if _suffix(each) in _SUFFIXES]
     if len(set(map(_suffix, found))) != 1:
         raise UsageError(
             f"{path} is no table. Name a workspace, a snapshot, or files of one kind: "

@@ -51,6 +51,7 @@ class Layout:
         self._id_fields = [spec.id_field] if spec.id_field else _ID_FIELDS
         self.types = {fold(name): kind for name, kind in spec.types.items()}
         self.wanted = {fold(name) for name in (*self._id_fields, *self._text_fields)}
+        self.untyped = {"text", fold(spec.id_field or "id")}
         self._roles = lru_cache(256)(self._find_roles)
 
     def _find_roles(self, names: tuple[str, ...]) -> tuple[str | None, dict[str, str], set[str]]:
@@ -62,6 +63,9 @@ class Layout:
 
         id_field = next(iter(find(self._id_fields).values()), None)
         return id_field, find(self._text_fields), {id_field or "text", *find(["text"]).values()}
+
+    def converter(self, name: str, values: Sequence[str], mark: str | None) -> cells.Convert:
+        return cells.converter(name, self.types.get(fold(name)), values, mark)
 
     def check(self, names: Collection[str], is_table: bool = False) -> None:
         known = set(map(fold, names))
@@ -314,14 +318,13 @@ def _column_types(
     columns = {
         name: _texts(row[index] for row in rows if index < len(row))
         for index, name in enumerate(names)
-        if fold(name) not in ("text", fold(layout.spec.id_field or "id"))
+        if fold(name) not in layout.untyped
     }
     numeric = {name: values for name, values in columns.items() if cells.is_numeric(values)}
     shared = cells.decimal_mark(itertools.chain(*numeric.values())) or usual_mark
     return {
-        name: cells.converter(
+        name: layout.converter(
             name,
-            layout.types.get(fold(name)),
             values,
             layout.spec.decimal or cells.decimal_mark(numeric.get(name, ())) or shared,
         )

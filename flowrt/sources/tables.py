@@ -185,6 +185,9 @@ def header_index(rows: Sequence[list[Any]], wanted: Collection[str]) -> int:
     if scores:
         return max(scores, key=scores.__getitem__)
     widest = max(counts, default=0)
+    if rows and len(rows[0]) == widest == 2 and counts[0] == 1 and not filled(rows[0][:1]):
+        # pandas leaves the column of its index unnamed.
+        return 0
     wide = (index for index, count in enumerate(counts[:_MAX_TITLE_ROWS]) if count * 2 > widest)
     return next(wide, 0)
 
