@@ -1,6 +1,7 @@
 """CSV files as one typed table. Cells are read as an input's are, so that they join with tags."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -17,6 +18,8 @@ from flowrt.sources.records import Layout, Record, read_records
 from flowrt.spec.schema import InputSpec
 
 _ROWS = 4096
+# Numbers that an input leaves as text.
+_LONG_INTEGER, _INFINITY = re.compile(r"-?[1-9][0-9]{18}"), re.compile("(?i)[-+]?inf(inity)?")
 _KINDS = {int: Kind.INTEGER, float: Kind.FLOAT, bool: Kind.BOOLEAN}
 
 # By column: its distinct cells, what they mean, and which of them each row has.
@@ -48,6 +51,10 @@ class _AsWritten(Layout):
         )
 
     def meaning(self, name: str, cell: str) -> Any:
+        if _LONG_INTEGER.fullmatch(cell) and abs(int(cell)) < 1 << 63:
+            return int(cell)
+        if _INFINITY.fullmatch(cell):
+            return float(cell)
         try:
             return self._converters[name](cell) if cell else None
         except BadRecord:
@@ -63,6 +70,9 @@ def csv_table(paths: Sequence[str], kind: str, alive: Callable[[], None]) -> pa.
             for name, (_, meanings, _) in page.items():
                 kinds[name] = kinds.get(name, 0) | sum(set(map(_kind, meanings)))
             sizes.append(spool.write(codec.dumps(page)))
+        # A delimiter at the end of each line makes an empty column that goes by its number.
+        while len(kinds) > 1 and kinds.get(str(len(kinds))) == 0:
+            del kinds[str(len(kinds))]
         fields = [Field(name, type_of(found) if found else "text") for name, found in kinds.items()]
         schema = pa.schema([field.arrow for field in fields])
         spool.seek(0)

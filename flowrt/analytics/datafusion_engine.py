@@ -1,6 +1,8 @@
 """Apache DataFusion, the default engine."""
 
 import contextlib
+import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,8 @@ from datafusion import DataFrame
 from datafusion.catalog import SchemaProvider, Table
 
 from flowrt.analytics.datafusion_plans import ALL_ROWS, Grouping
-from flowrt.analytics.engine import READ_ONLY, Answer, Engine, LazyTable, Tables
+from flowrt.analytics.engine import READ_ONLY, Answer, Engine, LazyTable, Tables, quoted
+from flowrt.analytics.summary import magnitude
 
 
 class _MistranslatedError(Exception):
@@ -26,6 +29,10 @@ class _Schema(SchemaProvider):
     # Keeps conditions in the engine: none is pushed through a limit.
     shields = False
     mistranslated = False
+    # If set, columns go by their lower case, and this gathers their real names.
+    spellings: dict[str, str] | None = None
+    # The lines of the running plan that aggregate, in lower case.
+    aggregating = ""
 
     def table_names(self) -> set[str]:
         return set()
@@ -44,10 +51,28 @@ class _Schema(SchemaProvider):
         return self._provided(self.tables.search([a.python_value().as_py() for a in arguments]))
 
     def _provided(self, table: LazyTable) -> Table:
-        table.checks = [self._check]
-        if self.shields:
-            return Table(self._context.read_table(table).limit(ALL_ROWS))
-        return Table(table)
+        table.checks, table.watch = [self._check], self._watched
+        if not self.shields and self.spellings is None:
+            return Table(table)
+        frame = self._context.read_table(table)
+        if self.spellings is not None:
+            names = table.schema.names
+            self.spellings |= {name.lower(): name for name in names}
+            frame = frame.select(*(datafusion.col(quoted(n)).alias(n.lower()) for n in names))
+        return Table(frame.limit(ALL_ROWS) if self.shields else frame)
+
+    def _watched(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """DataFusion's sum of integers wraps around in silence, so one that could is refused."""
+        totals: Counter[str] = Counter()
+        for batch in batches:
+            for name, values in zip(batch.schema.names, batch.columns):
+                call = rf"\bsum\((distinct )?(\w+\.)?{re.escape(name.lower())}\)"
+                if values.type == pa.int64() and re.search(call, self.aggregating):
+                    totals[name] += magnitude(values)
+                    if totals[name] > 2.0**63:
+                        wide = f"CAST({quoted(name)} AS DECIMAL(38, 0))"
+                        raise OverflowError(f"a sum may overflow 64 bits. Use sum({wide}).")
+            yield batch
 
     def _check(self, condition: pc.Expression) -> None:
         """DataFusion's translation to Arrow makes `NULL NOT IN (...)` true, and misplaces NaN."""
@@ -62,6 +87,8 @@ class DataFusionEngine(Engine):
         settings = {
             # More partitions cost small queries milliseconds, and share out the memory.
             "datafusion.execution.target_partitions": "1",
+            # A merge holds several batches, and their rows may be long.
+            "datafusion.execution.batch_size": str(min(memory >> 19, 8192)),
             "datafusion.execution.sort_spill_reservation_bytes": str(min(memory // 8, 10 << 20)),
             # Merging batches before a spill needs room that a full pool does not have.
             "datafusion.execution.sort_in_place_threshold_bytes": str(1 << 32),
@@ -95,7 +122,7 @@ class DataFusionEngine(Engine):
             if not schema.mistranslated:
                 raise
             schema.shields = True
-            answer = _reader(self._planned(query))
+            answer = self._reader(self._planned(query))
         yield answer
 
     def _started(self, frame: DataFrame, tables: Tables) -> Answer:
@@ -108,21 +135,30 @@ class DataFusionEngine(Engine):
             moved = grouping.from_measures(self._finisher)
             if (moved.schema().names, moved.schema().types) == (schema.names, schema.types):
                 frame = moved
-        return _reader(frame)
+        return self._reader(frame)
 
     def _planned(self, query: str) -> DataFrame:
-        """A bare name stands for its lower case or, if that finds no column, for itself."""
+        """A bare name finds a column with capitals too, which DataFusion alone does not allow."""
         folding, spelling = self._contexts
+        self._schema.spellings = None
         try:
             return folding.sql_with_options(query, self._read_only)
         except Exception as error:
             if any(f"{kind} not supported" in str(error) for kind in ("DDL", "DML", "Statement")):
                 raise ValueError(READ_ONLY) from None
-            if "No field named" in str(error) and query != query.lower():
+            if "No field named" not in str(error):
+                raise
+            # Only with the names as they are spelled can shards aggregate.
+            with contextlib.suppress(Exception):
                 return spelling.sql_with_options(query, self._read_only)
-            raise
+        self._schema.spellings = spellings = dict[str, str]()
+        frame = folding.sql_with_options(query, self._read_only)
+        for name in set(frame.schema().names) & spellings.keys():
+            frame = frame.with_column_renamed(quoted(name), spellings[name])
+        return frame
 
-
-def _reader(frame: DataFrame) -> pa.RecordBatchReader:
-    batches = (batch.to_pyarrow() for batch in frame.execute_stream())
-    return pa.RecordBatchReader.from_batches(frame.schema(), batches)
+    def _reader(self, frame: DataFrame) -> pa.RecordBatchReader:
+        plan = frame.logical_plan().display_indent().lower()
+        self._schema.aggregating = "\n".join(re.findall(r"(?:aggregate|windowaggr): .*", plan))
+        batches = (batch.to_pyarrow() for batch in frame.execute_stream())
+        return pa.RecordBatchReader.from_batches(frame.schema(), batches)

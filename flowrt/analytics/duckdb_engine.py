@@ -15,7 +15,7 @@ from flowrt.analytics.fields import Measure
 
 Node = dict[str, Any]
 
-_BATCH_ROWS = 8192
+_BATCH_ROWS = 2048
 # Other table functions read files, or change the connection for later queries.
 _TABLE_FUNCTIONS = ("search", "unnest", "range", "generate_series", "json_each", "json_tree")
 # With only these, a row's part in the result depends on nothing but the columns that are named.
@@ -34,6 +34,8 @@ class DuckDBEngine(Engine):
             "python_enable_replacements": False,
         }
         self._db = duckdb.connect(config=settings)
+        # Without it, a spilled sort merges 122,880 rows at once, however long they are.
+        self._db.execute("PRAGMA verify_parallelism")
         self._db.execute(
             "SET TimeZone = 'UTC'; SET enable_progress_bar = false;"
             "SET enable_external_access = false; SET lock_configuration = true"

@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,7 +17,7 @@ READ_ONLY = "SQL is read-only here: send one SELECT or DESCRIBE statement"
 
 Rows = Callable[[pa.Schema, list[Measure], pc.Expression | None], Iterator[pa.RecordBatch]]
 # A result or, for the coordinator to compute, a summary and the schema of its result.
-Answer = pa.RecordBatchReader | tuple[Summary, pa.Schema]
+Answer: TypeAlias = pa.RecordBatchReader | tuple[Summary, pa.Schema]
 
 
 def quoted(name: str) -> str:
@@ -39,6 +39,8 @@ class LazyTable(Dataset):  # type: ignore[misc]
         self._schema = pa.schema([*schema, *added]) if added else schema
         # They see each condition as the query is planned, and may raise.
         self.checks: Sequence[Callable[[pc.Expression], None]] = ()
+        # Each scan's batches pass through this.
+        self.watch: Callable[[Iterator[pa.RecordBatch]], Iterator[pa.RecordBatch]] = iter
 
     @property
     def schema(self) -> pa.Schema:
@@ -68,14 +70,17 @@ class LazyTable(Dataset):  # type: ignore[misc]
     def scanner(
         self, columns: Sequence[str] | None = None, filter: pc.Expression = None, **_: Any
     ) -> "_Scanner":
-        for check in self.checks if filter is not None else ():
-            check(filter)
+        if filter is not None:
+            # DataFusion gives a constant condition as a plain value.
+            filter = filter if isinstance(filter, pc.Expression) else pc.scalar(filter)
+            for check in self.checks:
+                check(filter)
         names = self._schema.names if columns is None else columns
         measures = [self._measures[name] for name in names if name in self._measures]
         sent = [*(n for n in names if n not in self._measures), *(m.name for m in measures)]
 
         def batches() -> Iterator[pa.RecordBatch]:
-            for batch in self._rows(self._part(sent), measures, filter):
+            for batch in self.watch(self._rows(self._part(sent), measures, filter)):
                 yield batch.select(names)
 
         return _Scanner(self._part(names), batches)

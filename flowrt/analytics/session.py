@@ -40,11 +40,15 @@ from flowrt.store.succession import current
 
 MAX_SEARCHES = 32
 # Groups that take more than this are finished by the engine, which can spill.
-MAX_SUMMARY_BYTES = 16 << 20
+MAX_SUMMARY_BYTES = 8 << 20
 
 _KEPT_PLANS, _KEPT_FILES = 128, 32
 _SNAPSHOT_FILE = "snapshot.json"
 _CHUNKS = "_chunks"
+# An engine knows only the tables that a query names.
+_SHOW_TABLES = re.compile(r"\s*show\s+tables[\s;]*", re.IGNORECASE)
+# Advice that cannot be followed here, and excerpts of a query that has been rewritten.
+_NOISE = re.compile(r'\n(Valid fields are|Column names are case|\nLINE \d+: [^\n]*"#).*', re.DOTALL)
 _OUT_OF_MEMORY = ("Resources exhausted", "Out of Memory")
 
 
@@ -187,6 +191,10 @@ class Run:
     def _results(self) -> Generator[Any, None, None]:
         """The schema, then the batches."""
         self._started = monotonic()
+        if _SHOW_TABLES.fullmatch(self._text):
+            batch = pa.record_batch({"name": sorted(self._places)})
+            yield from (batch.schema, batch)
+            return
         with self._held:
             plan = self._kept_plan() or (yield from self._in_engine(takes_summary=True))
             if plan is None:
@@ -315,11 +323,13 @@ class Run:
         """An engine's own words, and the names that the query could have used."""
         if any(each in message for each in _OUT_OF_MEMORY):
             return too_large(memory)
-        lines = [message.removeprefix("DataFusion error: ")[:2000].rstrip()]
-        if "table" in message and "not found" in message and "column" not in message.lower():
+        message = _NOISE.sub("", message.removeprefix("DataFusion error: "))[:2000].rstrip()
+        lines = [message]
+        if re.search(r"\btable (function )?'.*' not found", message):
             lines.append(f"The tables are: {', '.join(sorted(self._places))}, search('text').")
-        elif "column" in message.lower() or "field" in message.lower():
-            lines[0] = lines[0].partition("\nValid fields are")[0]
+        elif re.search(r"operation List\(|destination type \w+\[\]", message):
+            lines.append("For a list, use array_has(column, value) or unnest(column).")
+        elif re.search("column|field|referenced table", message, re.IGNORECASE):
             titled = {n if isinstance(n, str) else "search": t for n, t in self._tables.items()}
             for name, table in titled.items():
                 names = ", ".join(map(_as_in_sql, table.schema.names))

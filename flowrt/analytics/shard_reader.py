@@ -27,7 +27,7 @@ from flowrt.store.view import Slice, View, narrowed
 PAGE_BYTES = 2 << 20
 # A page of groups covers about this many documents, and fewer if their tags are long.
 BLOCK_SIZE = 1 << 20
-# For columns that are kept in the form that grouping needs.
+# For the columns that are grouped.
 CACHE_BYTES = 96 << 20
 _CACHED_CENSUS_TAGS, _CACHED_BLOCKS = 1 << 17, 1024
 # Documents whose text is asked for at once.
@@ -91,6 +91,9 @@ class ShardReader:
         return mask & (segment.positions > ask.after) if segment.first <= ask.after else mask
 
     def _groups(self, ask: Ask, view: View) -> tuple[pa.RecordBatch, int] | None:
+        keys = [field for field in ask.fields if field.name in ask.columns]
+        if _text_bytes(view[0].segment, keys) > 2 * PAGE_BYTES and not ask.by_element:
+            return None
         key = ask.commit, ask.after, *ask.fields
         block = view[: self._blocks.get(key) or self._blocks.put(key, _fitting(view, ask.fields))]
         segments = [part.segment for part in block]
@@ -196,18 +199,18 @@ def _name(*segments: Segment) -> tuple[tuple[int, int, int], ...]:
 
 def _fitting(view: View, fields: Sequence[Field]) -> int:
     """How many segments make one page of groups."""
-    sizes = accumulate(_size(part.segment, fields) for part in view)
+    sizes = accumulate(len(p.mask) + _text_bytes(p.segment, fields) // 4 for p in view)
     return max(1, len(list(takewhile(lambda size: size < BLOCK_SIZE, sizes))))
 
 
-def _size(segment: Segment, fields: Sequence[Field]) -> int:
-    """Its documents, and more if the fields have much distinct text."""
+def _text_bytes(segment: Segment, fields: Sequence[Field]) -> int:
+    """Of the fields' distinct values."""
     columns = (segment.columns.get(field.tag) for field in fields if field.tag is not None)
     texts = [each.strings for each in columns if each] + [segment.keys] * any(
         f in KEY for f in fields
     )
     spans = (each.buffers[1] for each in texts)
-    return len(segment.versions) + sum(int(each[-1] - each[0]) for each in spans) // 8
+    return sum(each[-1] - each[0] for each in spans)
 
 
 def _is_coded(field: Field) -> bool:

@@ -27,11 +27,13 @@ from flowrt.routing.request import Request
 from flowrt.runtime.gateway import Gateway
 from flowrt.spec.model import GATEWAY
 from flowrt.store.arrays import MappedArrays, save_arrays
+from flowrt.store.building import build_arrays
 from flowrt.store.compaction import MAX_SEGMENT_SIZE
 from flowrt.store.elsewhere import at_its_host, is_elsewhere
 from flowrt.store.manifest import Manifest
 from flowrt.store.segment import Segment
 from flowrt.store.shard import Record, Shard
+from flowrt.store.spool import Scratch
 from flowrt.store.terms import Analyzer
 from flowrt.store.timeline import ReadPoints, Timeline
 from flowrt.store.view import Slice, Views
@@ -239,6 +241,7 @@ def _whole(shard: Shard, alive: Callable[[], None]) -> Iterator[Slice]:
     for first in range(1, end + 1, MAX_SEGMENT_SIZE):
         alive()
         last, path = min(first + MAX_SEGMENT_SIZE - 1, end), shard.folder / f"{first}.segment"
-        save_arrays(path, Segment.build(shard, first, last).arrays)
+        with Scratch(shard.folder) as scratch:
+            save_arrays(path, build_arrays(shard, first, last, scratch))
         segment = Segment(first, last, MappedArrays(path))
         yield Slice(segment, np.ones(len(segment.versions), np.bool_))

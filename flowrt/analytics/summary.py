@@ -92,7 +92,9 @@ class Summary(NamedTuple):
         for measure in self.measures:
             operation, name = measure.operation, measure.name
             if operation in ("sum", "total"):
-                _check_range(groups[name])
+                most = 2.0**62 if pa.types.is_integer(groups[name].type) else math.inf
+                if not magnitude(groups[name]) < most:
+                    raise NeedsEngineError
             # The count of no rows is 0, and their sum is null.
             options = pc.ScalarAggregateOptions(min_count=int(operation != "count"))
             calls.append((name, measure.merged_by, options))
@@ -120,7 +122,6 @@ def _values(groups: pa.Table, term: Term) -> pa.ChunkedArray:
     return pc.divide(*map(groups.column, term)) if len(term) > 1 else groups[term[0]]
 
 
-def _check_range(sums: pa.ChunkedArray) -> None:
-    bound = pc.sum(pc.abs(sums.cast(pa.float64(), safe=False)), min_count=0).as_py()
-    if not bound < (2.0**62 if pa.types.is_integer(sums.type) else math.inf):
-        raise NeedsEngineError
+def magnitude(numbers: pa.Array | pa.ChunkedArray) -> Any:
+    """No sum of some of them is larger."""
+    return pc.sum(pc.abs(numbers.cast(pa.float64(), safe=False)), min_count=0).as_py()

@@ -63,6 +63,7 @@ def decimal_mark(values: Iterable[str]) -> str | None:
 def is_numeric(values: Sequence[str]) -> bool:
     """Whether all of a column's figures are amounts of one kind. `1,2` beside `1,2,3` is none."""
     figures = [value for value in values if any(map(str.isdigit, value[:30]))]
+    figures = [value for value in figures if value.lower() not in _MISSING]
     amounts = all(any(n.fullmatch(_bare(each)) for n in _NUMBERS.values()) for each in figures)
     signs = (found[0].strip() for each in figures for found in _CURRENCY.finditer(each))
     return bool(figures) and amounts and len(set(signs)) <= 1

@@ -2,7 +2,8 @@
 
 Each record has a Zipf keyword of 10,000 values and an integer. Both servers have 2 shards and no
 result cache. OpenSearch takes part at the first size; further sizes show how flowrt scales.
-The records are made here, so no data folder is read. Workspaces are kept between runs.
+The records are made here, so no data folder is read. Workspaces are kept between runs,
+and `--prepare` only builds them.
 """
 
 import argparse
@@ -172,7 +173,7 @@ def main():
     harness.isolate()
     FOLDER.mkdir(parents=True, exist_ok=True)
     (FOLDER / "flow.yml").write_text(FLOW)
-    rows = []
+    rows, first = [], {}
     for count in given.records:
         records, is_first = make_records(count), count == given.records[0]
         workspace_of(records)
@@ -187,12 +188,20 @@ def main():
             # Java compiles its hot code only after many calls.
             rounds = (given.rounds, given.rounds * 2) if is_first else (given.rounds // 4, 3)
             found = medians(contestants, records, *rounds)
+        first = first or found
         for name in contestants:
             cells = [f"{found[name, task]:.1f} ms" for task in TASKS]
             if prefix and is_first and name != "OpenSearch":
                 ratios = (found["OpenSearch", task] / found[name, task] for task in TASKS)
                 cells = [f"{cell} ({ratio:.2f}x)" for cell, ratio in zip(cells, ratios)]
+            elif not is_first:
+                growth = (found[name, task] / first[name, task] for task in TASKS)
+                cells = [
+                    f"{cell} ({times:.1f} times as long)" for cell, times in zip(cells, growth)
+                ]
             rows.append([f"{count:,}", name, *cells])
+    if given.prepare:
+        return
     harness.print_machine()
     harness.print_table(["records", "p50 over HTTP", *TASKS], rows)
 

@@ -10,7 +10,7 @@ from decimal import Decimal
 import pytest
 
 from flowrt import Document, Flow, filters
-from flowrt.analytics import groups, shard_reader, tables
+from flowrt.analytics import groups, session, shard_reader, tables
 from flowrt.analytics.session import Session
 from flowrt.spec.schema import SqlOptions
 from support import Project
@@ -172,6 +172,23 @@ def test_the_shards_and_the_engine_agree_on_groups(built, flow, scans):
         assert (rows(in_engine), in_engine.schema.types) == (wanted, on_shards.schema.types), query
         scans.clear()
     assert pushed > 25
+
+
+@pytest.mark.parametrize("room", [1 << 20, 500], ids=["summary", "too many groups"])
+def test_the_commonest_groups_are_exact(built, flow, monkeypatch, room):
+    monkeypatch.setattr(session, "MAX_SUMMARY_BYTES", room)
+    rng = random.Random(6)
+    for _ in range(25):
+        key = rng.choice(["colour", "size", "day", "price", "id", "text"])
+        count, other = rng.choice(["count(*)", "count(sold)"]), rng.choice(AGGREGATES[:-1])
+        query = f"""
+            SELECT {key} AS k, {count} AS n, {other} AS x FROM documents
+            WHERE {rng.choice(["true", "size > 2", "size > 17", condition(rng)])} GROUP BY {key}
+            ORDER BY n DESC, k NULLS {rng.choice(["FIRST", "LAST"])}
+            LIMIT {rng.randrange(5)} OFFSET {rng.randrange(2)}
+        """
+        # The second time, its plan may have been kept.
+        assert rows(flow.sql(query)) == rows(flow.sql(query)) == expected(built[2], query), query
 
 
 def test_other_aggregates_stay_in_the_engine(built, flow, scans):

@@ -1,24 +1,31 @@
 """Memory, time and cancellation, on each engine."""
 
 import contextlib
+import shutil
+import subprocess
 import threading
+from collections import Counter
 
 import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 import pytest
 
-from flowrt.analytics.engines import MEMORY_SLACK, QueryError, TimeLimitError
+from flowrt import Document, Flow
+from flowrt.analytics.engines import QueryError, TimeLimitError
 from flowrt.analytics.session import Session
 from flowrt.errors import RunError
 from flowrt.spec.schema import SqlOptions
-from support import wait_until
+from support import FLOWRT, Project, wait_until
 
 MEMORY = 128 << 20
-WIDTH = 200
+WIDTH = 2000
+SHARDS = 2
 ROWS = 5 * MEMORY // WIDTH + 1
+# As docs/sql.md states it, for the command and all its processes.
+CONSTANT = 512 << 20
+FLOW = f"pods: [{{name: records, uses: DocumentIndexer, shards: {SHARDS}}}]"
 ENDLESS = "SELECT max(a.n * b.n) FROM range(10000000) a(n), range(10000000) b(n)"
 
 
@@ -32,14 +39,36 @@ def engine_processes():
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Distinct strings, five times the memory limit in all."""
-    path, numbers = tmp_path_factory.mktemp("large") / "large.parquet", np.arange(ROWS)
-    np.random.default_rng(0).shuffle(numbers)
-    with pq.ParquetWriter(path, pa.schema({"key": pa.string()}), use_dictionary=False) as writer:
-        for part in np.array_split(numbers, 100):
-            keys = pc.utf8_lpad(pa.array(part).cast(pa.string()), 10, "0")
-            writer.write_table(pa.table({"key": pc.utf8_rpad(keys, WIDTH, "x")}))
-    return path
+    """Shards whose tag is distinct everywhere, and five times the memory limit in all."""
+    project = Project(tmp_path_factory.mktemp("large"))
+    project.write("index.yml", FLOW)
+    project.write("query.yml", "with: {read_only: true}\n" + FLOW)
+    numbers = np.random.default_rng(0).permutation(ROWS).tolist()
+    docs = (Document(id=str(n), tags={"key": f"{n:010}".ljust(WIDTH, "x")}) for n in numbers)
+    with Flow.load(project.index_flow, project.workspace) as flow:
+        assert flow.index(docs, request_size=2000).indexed == ROWS
+    yield project
+    shutil.rmtree(project.workspace)
+
+
+@contextlib.contextmanager
+def peaks():
+    """By command line, the most private memory of each process here. Mapped files are cache."""
+    found, done = Counter(), threading.Event()
+
+    def watch():
+        while not done.wait(0.02):
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    memory, key = process.memory_info(), (process.pid, *process.cmdline())
+                    found[key] = max(found[key], memory.rss - memory.shared)
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield found
+    finally:
+        done.set()
+        watcher.join()
 
 
 @contextlib.contextmanager
@@ -56,24 +85,24 @@ def result(session, query):
 
 @pytest.mark.parametrize(
     "query",
-    ["SELECT key FROM large ORDER BY key", "SELECT key, count(*) AS n FROM large GROUP BY key"],
+    [
+        "SELECT key FROM documents ORDER BY key",
+        "SELECT key, count(*) AS n FROM documents GROUP BY key",
+    ],
     ids=["sort", "group"],
 )
-def test_five_times_the_memory_spills(tmp_path, engine, large, query):
+def test_five_times_the_memory_spills(engine, large, query):
+    command = [*FLOWRT, "sql", query, "--engine", engine, f"--memory={MEMORY}", "--format=arrow"]
     with (
-        session_of(tmp_path, engine=engine, memory=MEMORY) as session,
-        session.query(query, {"large": large}).reading() as reader,
+        peaks() as found,
+        subprocess.Popen(command, cwd=large.folder, stdout=subprocess.PIPE) as run,
     ):
-        [process], found, peak = engine_processes(), [], 0
-        for batch in reader:
-            prefixes = pc.utf8_slice_codeunits(batch["key"], 0, 10)
-            found.append(prefixes.cast(pa.int64()).to_numpy())
-            with open(f"/proc/{process.pid}/status") as status:
-                peak = next(int(line.split()[1]) << 10 for line in status if "VmHWM" in line)
-    numbers = np.concatenate(found)
+        batches = pa.ipc.open_stream(run.stdout)
+        prefixes = (pc.utf8_slice_codeunits(batch["key"], 0, 10) for batch in batches)
+        numbers = np.concatenate([each.cast(pa.int64()).to_numpy() for each in prefixes])
     assert np.array_equal(numbers if "ORDER" in query else np.sort(numbers), np.arange(ROWS))
-    print(f"peak: {peak >> 20} MiB")
-    assert peak < MEMORY + MEMORY_SLACK
+    print(f"peaks in MiB: {[peak >> 20 for peak in found.values()]}")
+    assert len(found) > SHARDS + 2 and sum(found.values()) < MEMORY + CONSTANT
 
 
 def test_a_query_that_cannot_spill_is_stopped(tmp_path, engine):

@@ -74,11 +74,47 @@ def test_tags_become_typed_columns(flow):
     ]
 
 
-def test_a_sum_beyond_64_bits_is_never_wrong(flow):
+@pytest.mark.parametrize("source", ["documents", "documents JOIN (SELECT 1) x ON true"])
+def test_a_sum_beyond_64_bits_is_never_wrong(flow, source):
     try:
-        assert values(flow, "SELECT sum(same) FROM documents") == [(2 * BIG,)]
+        assert values(flow, f"SELECT sum(same) FROM {source}") == [(2 * BIG,)]
     except UsageError as error:
         assert "out of range" in str(error) or "overflow" in str(error).lower()
+    assert values(flow, f"SELECT sum(CAST(same AS DECIMAL(38, 0))) FROM {source}") == [(2 * BIG,)]
+
+
+@pytest.mark.parametrize(("condition", "count"), [("true", 2), ("false", 0), ("NULL", 0)])
+def test_a_constant_is_a_condition(flow, condition, count):
+    for source in ("documents WHERE", "documents JOIN (SELECT 1) x ON"):
+        assert values(flow, f"SELECT count(*) FROM {source} {condition}") == [(count,)]
+
+
+def test_a_bare_name_finds_its_column_in_any_case(built, flow):
+    lands = built.write("capitals.csv", "Land,Size\nPeru,3\n")
+    for name in ("Land", "land", "LAND", '"Land"'):
+        table = flow.sql(f"SELECT {name} FROM Lands WHERE Size = 3", {"lands": lands})
+        assert table.to_pylist() == [{"Land": "Peru"}]
+    assert values(flow, "show tables;", lands=lands) == [("chunks",), ("documents",), ("lands",)]
+
+
+@pytest.mark.parametrize(
+    ("content", "wanted"),
+    [
+        (b"zip,n\n007,1\n123,2\n", {"zip": ["007", "123"], "n": [1, 2]}),
+        ("a;b\r\nSão;1.234,5\r\n".encode("cp1252"), {"a": ["São"], "b": [1234.5]}),
+        ("id\tday\n1\t31.01.2024\n".encode("utf-16"), {"id": [1], "day": [dt.date(2024, 1, 31)]}),
+        (b"Report,,\na,b,c\n1,01/02/2024,true\n", {"a": [1], "b": ["01/02/2024"], "c": [True]}),
+        (b"a,b,\n#DIV/0!,inf,\n2,1,\n", {"a": [None, 2], "b": [float("inf"), 1.0]}),
+        (b",a\n0,x\n1,y\n", {"1": [0, 1], "a": ["x", "y"]}),
+        (b"a\n%d\n" % BIG, {"a": [BIG]}),
+        (b"a\n" + b"1.50\n" * 5000 + b"x\n", {"a": ["1.50"] * 5000 + ["x"]}),
+        (b"a,b\n", {"a": [], "b": []}),
+    ],
+    ids=["code", "german", "utf-16", "title", "error", "index", "long", "late", "no rows"],
+)
+def test_csv_is_read_as_people_save_it(built, flow, content, wanted):
+    (path := built.folder / "saved.csv").write_bytes(content)
+    assert flow.sql("SELECT * FROM t", {"t": path}).to_pydict() == wanted
 
 
 @pytest.mark.parametrize("place", ["workspace", "taken"])
@@ -103,6 +139,8 @@ def test_files_are_tables(built, flow):
     assert values(flow, "SELECT count(*) FROM p", p=built.folder / "taken/chunks") == [(4,)]
     with pytest.raises(UsageError, match="`broken` cannot be read"):
         flow.sql("SELECT * FROM broken", {"broken": built.write("broken.parquet", "no")})
+    with pytest.raises(UsageError, match=r"line 3 of ragged\.csv: it has 3 cells"):
+        flow.sql("SELECT * FROM t", {"t": built.write("ragged.csv", "a,b\n1,2\n1,2,3\n4,5\n")})
     with pytest.raises(UsageError, match="is no table"):
         flow.sql("SELECT 1", {"gone": built.folder / "gone.csv"})
 
@@ -139,9 +177,11 @@ def test_sql_reads_and_writes_no_file(built, flow, query):
 
 
 def test_a_wrong_name_is_answered_with_the_right_ones(flow):
-    for query in ("SELECT nope FROM documents", "SELECT d.nope FROM documents d"):
+    for name in ("nope", "d.nope", "owner.name"):
         with pytest.raises(UsageError, match=r'columns of documents are: .*"owner.name", real'):
-            flow.sql(query)
+            flow.sql(f"SELECT {name} FROM documents d")
+    with pytest.raises(UsageError, match="use array_has"):
+        flow.sql("SELECT id FROM documents WHERE mixed = 'x'")
     with pytest.raises(UsageError, match="The tables are: chunks, documents"):
         flow.sql("SELECT * FROM nope")
     for arguments in ("", "1", "'a', 0", "'a', 5, 'nope'", "'a', 5.5"):
