@@ -39,6 +39,8 @@ class TextEncoder(Encoder):
     """
 
     reads_tags = False
+    # So keyword statistics may be gathered while it runs. A subclass does not inherit this.
+    leaves_queries_alone = True
     tuning = frozenset({"precision", "device"})
 
     def __init__(
