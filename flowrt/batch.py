@@ -12,7 +12,7 @@ from flowrt import codec
 from flowrt.columns import checked, is_matrix, matrix_in, pack_vectors, require, unpack
 from flowrt.document import FIELDS, MUTABLE, Document
 
-_NESTED = ("chunks", "matches")
+NESTED = ("chunks", "matches")
 # Fields whose values can change in place, so that only packing them again tells.
 _OPAQUE = MUTABLE | {"blob"}
 # In a reply, it stands for a column that is the same as in the task.
@@ -56,7 +56,14 @@ class Batch:
         children: dict[str, Batch] = {}
         for name, column in values.items():
             _put(name, column, columns, children)
-        return _sealed(size, columns, children)
+        return Batch.sealed(size, columns, children)
+
+    @staticmethod
+    def sealed(size: int, columns: dict[str, codec.Buffer], children: dict[str, Batch]) -> Batch:
+        """A batch with a byte or more for each document, so that a damaged size shows."""
+        if not columns and size > 1:
+            columns = {"id": codec.dumps([""] * size)}
+        return Batch(size, columns, children)
 
     def documents(self) -> list[Document]:
         """Fresh documents on each call: changing them never changes the batch."""
@@ -111,7 +118,7 @@ class Batch:
         self._check_size()
         parts: list[tuple[dict[str, codec.Buffer], dict[str, Batch]]] = [({}, {}) for _ in groups]
         for name, data in self.columns.items():
-            if name in _NESTED:
+            if name in NESTED:
                 spans = [range(*span) for span in self._spans(name)]
                 inner = [[at for row in rows for at in spans[row]] for rows in groups]
                 for rows, child, part in zip(groups, self.children[name].split(inner), parts):
@@ -127,7 +134,7 @@ class Batch:
                 values = unpack(name, data, self.size)
                 for rows, part in zip(groups, parts):
                     _put(name, [values[row] for row in rows], *part)
-        return [_sealed(len(rows), *part) for rows, part in zip(groups, parts)]
+        return [Batch.sealed(len(rows), *part) for rows, part in zip(groups, parts)]
 
     def column(self, name: str) -> list[Any]:
         """One field of every document."""
@@ -137,7 +144,7 @@ class Batch:
             if name in MUTABLE:
                 return list(map(type(empty).copy, repeat(empty, self.size)))
             return [empty] * self.size
-        if name in _NESTED:
+        if name in NESTED:
             docs = self.children[name].documents()
             return [docs[start:end] for start, end in self._spans(name)]
         return unpack(name, self.columns[name], self.size)
@@ -220,7 +227,7 @@ class Unpacked:
                 columns[name] = old
         if _same_items(columns, batch.columns) and _same_items(children, batch.children):
             return batch
-        return _sealed(batch.size, columns, children)
+        return Batch.sealed(batch.size, columns, children)
 
     def _is_as_read(self, name: str, values: list[Any]) -> bool:
         if name in _OPAQUE or name not in self.values:
@@ -255,19 +262,12 @@ def _same_items(a: dict[str, Any], b: dict[str, Any]) -> bool:
     return a is b or (len(a) == len(b) and all(map(is_, a.values(), map(b.get, a))))
 
 
-def _sealed(size: int, columns: dict[str, codec.Buffer], children: dict[str, Batch]) -> Batch:
-    # With a byte or more for each document, a damaged size is found before it is allocated.
-    if not columns and size > 1:
-        columns = {"id": codec.dumps([""] * size)}
-    return Batch(size, columns, children)
-
-
 def _put(
     name: str, given: list[Any], columns: dict[str, codec.Buffer], children: dict[str, Batch]
 ) -> None:
     if (values := checked(name, given)) is None:
         return
-    if name in _NESTED:
+    if name in NESTED:
         nested = list(chain.from_iterable(values))
         require(name, set(map(type, nested)), (Document,), "a list of Documents")
         children[name] = Batch.of(nested)

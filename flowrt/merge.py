@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flowrt import codec
-from flowrt.batch import Batch, same_bytes
+from flowrt.batch import NESTED, Batch, same_bytes
 from flowrt.document import FIELDS, Document, Key
 from flowrt.filters import in_order, sort_value
 from flowrt.query import Query
@@ -22,24 +22,35 @@ def merge(base: Batch, parts: Sequence[Batch], cut: bool) -> Batch:
     changed = [part for part in parts if not _same_batch(base, part)]
     if len(changed) <= 1 and not cut:
         return changed[0] if changed else base
-    names = _changed_fields(base, changed)
-    if names == ["parameters"] and not cut:
-        return _with_merged_parameters(base, changed)
-    docs = base.documents()
+    columns, children, disputed = base.columns.copy(), base.children.copy(), []
+    for name, authors in _changes(base, changed).items():
+        if name == "parameters" and len(authors) > 1:
+            # Shards answer a search this way, so it is done without making any document.
+            rows = zip(base.column(name), *[part.column(name) for part in authors])
+            columns[name] = codec.dumps([_merge_dicts(old, new) for old, *new in rows])
+        elif len(authors) > 1 or (cut and name in NESTED):
+            disputed.append(name)
+        else:
+            _copy_item(authors[0].columns, columns, name)
+            _copy_item(authors[0].children, children, name)
+    merged = Batch.sealed(base.size, columns, children)
+    if not (disputed or cut):
+        return merged
+    docs = merged.documents()
     for doc, *versions in zip(docs, *(part.documents() for part in changed)):
         before = [match.key for match in doc.matches] if cut else []
-        _apply(doc, versions, names)
+        _apply(doc, versions, disputed)
         # Shards that only fill in earlier matches leave their order alone.
         if cut and (not before or before != [match.key for match in doc.matches]):
             keep_best(doc)
     return Batch.of(docs)
 
 
-def _with_merged_parameters(base: Batch, parts: Sequence[Batch]) -> Batch:
-    """Shards answer a search this way, so it is done without making any document."""
-    rows = zip(*(each.column("parameters") for each in (base, *parts)))
-    merged = codec.dumps([_merge_dicts(old, versions) for old, *versions in rows])
-    return Batch(base.size, base.columns | {"parameters": merged}, base.children)
+def _copy_item(source: dict[str, Any], target: dict[str, Any], name: str) -> None:
+    if name in source:
+        target[name] = source[name]
+    else:
+        target.pop(name, None)
 
 
 def keep_best(query: Document) -> None:
@@ -63,10 +74,14 @@ def best_first(matches: list[Document]) -> list[Document]:
     return sorted(matches, key=lambda match: (-match.score, match.collection, match.id))
 
 
-def _changed_fields(base: Batch, parts: Sequence[Batch]) -> list[str]:
-    present = set(base.columns).union(*(part.columns for part in parts))
-    names = [name for name in FIELDS if name in present]
-    return [name for name in names if not all(_same_field(base, part, name) for part in parts)]
+def _changes(base: Batch, parts: Sequence[Batch]) -> dict[str, list[Batch]]:
+    """Each field that has changed, with the parts that changed it."""
+    changes: dict[str, list[Batch]] = {}
+    for part in parts:
+        for name in base.columns | part.columns:
+            if not _same_field(base, part, name):
+                changes.setdefault(name, []).append(part)
+    return changes
 
 
 def _same_field(a: Batch, b: Batch, name: str) -> bool:
@@ -87,7 +102,7 @@ def _apply(doc: Document, versions: Sequence[Document], names: Sequence[str]) ->
     for name in names:
         old = getattr(doc, name)
         values = [getattr(version, name) for version in versions]
-        if name in ("chunks", "matches"):
+        if name in NESTED:
             if old or any(values):
                 setattr(doc, name, _merge_children(old, values, are_matches=name == "matches"))
         elif isinstance(old, dict):

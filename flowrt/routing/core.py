@@ -12,7 +12,7 @@ from flowrt.document import Outcome
 from flowrt.errors import FlowrtError, RunError
 from flowrt.routing import events as ev
 from flowrt.routing.crew import ALIVE_INTERVAL, Crew, extend_deadline
-from flowrt.routing.lane import TASK_BYTES, Lane, PodStats, Task, Worker
+from flowrt.routing.lane import Lane, PodStats, Task, Worker
 from flowrt.routing.plan import Pool
 from flowrt.routing.request import Hop, Parcel, Piece, Request
 from flowrt.routing.traffic import Traffic
@@ -150,8 +150,8 @@ class Core:
         """Take the next task off a queue: several small parcels, or part of a large one."""
         parcels: list[Parcel] = []
         room = grain = lane.room()
-        nbytes, enough = 0, max(lane.pool.batch_size, lane.gather)
-        while lane.queue and grain - room < enough and room and nbytes < TASK_BYTES:
+        nbytes = 0
+        while lane.queue and room and lane.wants_more(grain - room, nbytes):
             head = lane.queue[0]
             size = len(head.piece.rows)
             if parcels and not _can_share_task(parcels[0], head):

@@ -15,8 +15,9 @@ from flowrt.routing.request import Parcel
 TASK_SECONDS = 0.25
 TASK_BYTES = 8 << 20
 MAX_TASK_ROWS = 5000
-# A message costs as much as a very quick call, so waiting requests share one up to this long.
-GATHER_SECONDS = 0.0005
+# A message costs as much as a quick call, so waiting requests share one up to this time and size.
+GATHER_SECONDS = 0.005
+GATHER_BYTES = 1 << 20
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Lane:
     queued_rows: int = 0
     # Rows per task. It starts at one, since nothing is known about the executor's cost.
     grain: int = 1
-    # A task with fewer rows than this takes the next waiting request along.
+    # Rows that are worth one message.
     gather: int = 1
     deaths_in_a_row: int = 0
 
@@ -105,6 +106,14 @@ class Lane:
     def room(self) -> int:
         """How many rows the next task may hold."""
         return self.pool.batch_size if self.pool.batched else self.grain
+
+    def wants_more(self, rows: int, nbytes: int) -> bool:
+        """Whether a task of this size takes the next waiting request along."""
+        if rows < self.pool.batch_size:
+            return nbytes < TASK_BYTES
+        # The other replicas are left their share.
+        is_fair = rows * (self.pool.replicas - 1) < self.queued_rows
+        return rows < self.gather and nbytes < GATHER_BYTES and is_fair
 
     def measure(self, rows: int, seconds: float, nbytes: int) -> None:
         fit = min(TASK_SECONDS / (seconds + 1e-9), TASK_BYTES / (nbytes + 1)) * rows

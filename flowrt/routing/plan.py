@@ -41,6 +41,8 @@ class Stage:
     cut: bool = False
     # False for a look-up, and for all but one copy of a broadcast: a pod counts a document once.
     counted: bool = True
+    # A look-up beside another branch, which a trace leaves out.
+    aside: bool = False
 
 
 @dataclass

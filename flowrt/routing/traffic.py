@@ -126,11 +126,11 @@ class Traffic:
             rows = [row for row in rows if row not in request.outcomes]
         if not rows:
             return
-        inputs = [piece for need in stage.needs for piece in request.outputs[need]]
-        route = max((piece.route for piece in inputs), key=_duration) if request.trace else ()
+        pool = request.outputs[stage.needs[0]][0].pool
+        route = _slowest_route(request, stage.needs) if request.trace else ()
         if stage.pool:
             batch = request.gathered(stage.needs[0])
-            self._enqueue(request, index, Piece(rows, batch, inputs[0].pool, route))
+            self._enqueue(request, index, Piece(rows, batch, pool, route))
             return
         try:
             parts = [request.gathered(need) for need in stage.needs]
@@ -139,7 +139,7 @@ class Traffic:
             self.end_rows(request, rows, Outcome("failed", describe(error), stage.name))
             return
         route += (Hop(stage.name),) if request.trace else ()
-        self.emit(request, index, Piece(rows, batch, inputs[0].pool, route))
+        self.emit(request, index, Piece(rows, batch, pool, route))
 
     def retire(self, request: Request) -> None:
         del self.requests[request]
@@ -154,6 +154,11 @@ class Traffic:
             return False
         later = request.plan.descendants[parcel.stage].difference(request.closed_barriers)
         return not any(request.open[stage] for stage in later)
+
+
+def _slowest_route(request: Request, needs: Sequence[int]) -> tuple[Hop, ...]:
+    shown = [need for need in needs if not request.plan.stages[need].aside] or needs
+    return max((piece.route for need in shown for piece in request.outputs[need]), key=_duration)
 
 
 def _duration(route: tuple[Hop, ...]) -> float:

@@ -20,6 +20,8 @@ from flowrt.transport.curve import Ticket
 from flowrt.transport.mailbox import Offer
 from flowrt.transport.sockets import WorkerEnd
 
+_TASK_OBJECTS = 20_000
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -80,7 +82,13 @@ class Worker:
         return executor, context
 
     def _serve(self, runner: Runner) -> None:
+        usual = gc.get_threshold()
+        if self.owns_process:
+            gc.freeze()
         while (message := self.end.receive())[0][0] == frames.TASK:
+            # A task's documents are no garbage, so the collector waits for them to go.
+            if self.owns_process and usual[0]:
+                gc.set_threshold(max(usual[0], _TASK_OBJECTS))
             (_, task, call), batches = message
             started = self._last_heard = monotonic()
             try:
@@ -91,6 +99,8 @@ class Worker:
                 send_done(self.end, task, monotonic() - started, batches, parts)
                 del parts
             del message, batches
+            if self.owns_process:
+                gc.set_threshold(usual[0])
         runner.executor.close()
         runner.close()
 
