@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain, pairwise, repeat
-from operator import is_
+from operator import contains, is_
 from typing import Any
 
 from flowrt import codec
@@ -207,17 +207,12 @@ class Unpacked:
         batch = self.batch
         columns, children = batch.columns, batch.children
         for name in touched:
-            if name == "outcome":
+            if name == "outcome" or self._is_as_read(name):
                 continue
             # A field that every document has set need not be decoded first.
-            try:
-                values = [fields[name] for fields in self.dicts]
-            except KeyError:
-                if name in batch.columns:
-                    self.load(name)
-                values = _values(name, self.dicts)
-            if self._is_as_read(name, values):
-                continue
+            if name in batch.columns and not all(map(contains, self.dicts, repeat(name))):
+                self.load(name)
+            values = _values(name, self.dicts)
             if columns is batch.columns:
                 columns, children = columns.copy(), children.copy()
             old = columns.pop(name, None)
@@ -225,18 +220,20 @@ class Unpacked:
             _put(name, values, columns, children)
             if old and name in columns and same_bytes(columns[name], old):
                 columns[name] = old
-        if _same_items(columns, batch.columns) and _same_items(children, batch.children):
+        if columns is batch.columns or (
+            _same_items(columns, batch.columns) and _same_items(children, batch.children)
+        ):
             return batch
         return Batch.sealed(batch.size, columns, children)
 
-    def _is_as_read(self, name: str, values: list[Any]) -> bool:
+    def _is_as_read(self, name: str) -> bool:
         if name in _OPAQUE or name not in self.values:
             return False
         read, vectors = self.values[name]
         # Vectors may have been changed in place, and ragged ones have no copy to compare.
         if name == "embedding" and vectors != self.batch.columns.get(name):
             return False
-        return all(map(is_, values, read))
+        return all(map(is_, map(dict.get, self.dicts, repeat(name)), read))
 
 
 def columns_of(docs: Sequence[Document]) -> dict[str, list[Any]]:
@@ -250,7 +247,11 @@ def columns_of(docs: Sequence[Document]) -> dict[str, list[Any]]:
 
 
 def _values(name: str, dicts: list[dict[str, Any]]) -> list[Any]:
-    return list(map(dict.get, dicts, repeat(name), repeat(FIELDS.get(name))))
+    try:
+        return [fields[name] for fields in dicts]
+    except KeyError:
+        empty = FIELDS.get(name)
+        return [fields.get(name, empty) for fields in dicts]
 
 
 def same_bytes(a: codec.Buffer, b: codec.Buffer) -> bool:
@@ -259,7 +260,7 @@ def same_bytes(a: codec.Buffer, b: codec.Buffer) -> bool:
 
 
 def _same_items(a: dict[str, Any], b: dict[str, Any]) -> bool:
-    return a is b or (len(a) == len(b) and all(map(is_, a.values(), map(b.get, a))))
+    return len(a) == len(b) and all(map(is_, a.values(), map(b.get, a)))
 
 
 def _put(

@@ -39,7 +39,7 @@ FIELDS: dict[str, Any] = {
 }
 # The fields whose empty value each document needs its own copy of.
 MUTABLE = frozenset(name for name, empty in FIELDS.items() if isinstance(empty, dict | list))
-_FLOAT32 = np.dtype(np.float32)
+_ARRAY, _FLOAT32 = np.ndarray, np.dtype(np.float32)
 
 
 class Outcome(NamedTuple):
@@ -133,7 +133,9 @@ class Document:
         if tags is not None:
             fields["tags"] = tags
         if embedding is not None:
-            fields["embedding"] = np.asarray(embedding, _FLOAT32)
+            if type(embedding) is not _ARRAY or embedding.dtype is not _FLOAT32:
+                embedding = np.asarray(embedding, _FLOAT32)
+            fields["embedding"] = embedding
         if chunks is not None:
             fields["chunks"] = chunks
         if matches is not None:

@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 from flowrt.batch import Batch
@@ -25,6 +26,8 @@ MAX_RETRY_AFTER = 600.0
 # From this many deaths in a row, a pod gets documents from all over its queue. So it is given
 # up for dying on any input, and never for a run of bad documents.
 SAMPLE_AFTER_DEATHS = 6
+
+_DEADLINE, _BATCH_WAIT = attrgetter("deadline"), attrgetter("pool.batch_wait")
 
 
 class Core:
@@ -82,9 +85,9 @@ class Core:
     @property
     def needs_ticks(self) -> bool:
         """False while nothing has a deadline, so that an idle flow uses no CPU."""
-        return bool(self.traffic.requests or self.backing_off) or any(
-            worker.deadline < math.inf for worker in self.workers.values()
-        )
+        if self.traffic.requests or self.backing_off:
+            return True
+        return min(map(_DEADLINE, self.workers.values()), default=math.inf) < math.inf
 
     # Requests
 
@@ -126,7 +129,7 @@ class Core:
     def _dispatch(self) -> None:
         # Lanes that wait for fuller batches go last, once it is known what else is running.
         waiting = self.traffic.waiting
-        for lane in sorted(waiting, key=_batch_wait) if len(waiting) > 1 else [*waiting]:
+        for lane in sorted(waiting, key=_BATCH_WAIT) if len(waiting) > 1 else [*waiting]:
             sampling = lane.deaths_in_a_row >= SAMPLE_AFTER_DEATHS
             while lane.queue:
                 worker = lane.free_worker(sampling or lane.queue[0].suspect)
@@ -149,12 +152,14 @@ class Core:
     def _fill(self, lane: Lane) -> list[Parcel]:
         """Take the next task off a queue: several small parcels, or part of a large one."""
         parcels: list[Parcel] = []
-        room = grain = lane.room()
+        room = grain = lane.pool.batch_size if lane.pool.batched else lane.grain
         nbytes = 0
-        while lane.queue and room and lane.wants_more(grain - room, nbytes):
+        while lane.queue and room:
             head = lane.queue[0]
             size = len(head.piece.rows)
-            if parcels and not _can_share_task(parcels[0], head):
+            if parcels and not (
+                lane.wants_more(grain - room, nbytes) and _can_share_task(parcels[0], head)
+            ):
                 break
             if size <= room:
                 parcels.append(lane.pop())
@@ -183,12 +188,14 @@ class Core:
 
     def _send(self, worker: Worker, parcels: list[Parcel]) -> None:
         number = next(self._ids)
-        task = Task(parcels, sum([len(parcel.piece.rows) for parcel in parcels]), self._now)
-        worker.tasks[number] = task
-        worker.lane.stats.running += task.rows
+        rows, batches = 0, []
+        for parcel in parcels:
+            rows += len(parcel.piece.rows)
+            batches.append(parcel.piece.batch)
+        worker.tasks[number] = Task(parcels, rows, self._now)
+        worker.lane.stats.running += rows
         if len(worker.tasks) == 1:
             extend_deadline(worker, self._now)
-        batches = [parcel.piece.batch for parcel in parcels]
         self._out.append(ev.Send(worker.id, number, parcels[0].call, batches))
 
     # Tails
@@ -353,10 +360,6 @@ class Core:
                 self._isolate(lane, parcel, pieces=rows if timed_out else 16)
         for parcel in parcels:
             self._advance(parcel.request)
-
-
-def _batch_wait(lane: Lane) -> float:
-    return lane.pool.batch_wait
 
 
 def _can_share_task(first: Parcel, other: Parcel) -> bool:

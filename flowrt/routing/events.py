@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from flowrt.batch import Batch
 from flowrt.document import Outcome
@@ -10,7 +9,8 @@ from flowrt.errors import FlowrtError
 from flowrt.routing.request import Request
 
 
-class Part(NamedTuple):
+@dataclass(slots=True)
+class Part:
     """The answer to one parcel: its first `done` rows were handled.
 
     `batch` holds those of them that have no outcome, or is None if the call changes nothing.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import heapq
-import math
+from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from flowrt.routing.plan import Pool
 from flowrt.routing.request import Parcel
@@ -18,6 +18,8 @@ MAX_TASK_ROWS = 5000
 # A message costs as much as a quick call, so waiting requests share one up to this time and size.
 GATHER_SECONDS = 0.005
 GATHER_BYTES = 1 << 20
+
+_RANK = attrgetter("rank")
 
 
 @dataclass
@@ -73,17 +75,21 @@ class Lane:
     deaths_in_a_row: int = 0
 
     def push(self, parcel: Parcel) -> None:
-        heapq.heappush(self.queue, parcel)
+        queue = self.queue
+        if queue and parcel.rank < queue[-1].rank:
+            insort(queue, parcel, key=_RANK)
+        else:
+            queue.append(parcel)
         self._count(len(parcel.piece.rows))
 
     def pop(self) -> Parcel:
-        parcel = heapq.heappop(self.queue)
+        parcel = self.queue.pop(0)
         self._count(-len(parcel.piece.rows))
         return parcel
 
     def remove(self, unwanted: Callable[[Parcel], object]) -> list[Parcel]:
         if removed := [parcel for parcel in self.queue if unwanted(parcel)]:
-            self.queue = sorted(parcel for parcel in self.queue if not unwanted(parcel))
+            self.queue = [parcel for parcel in self.queue if not unwanted(parcel)]
             self._count(-sum(len(parcel.piece.rows) for parcel in removed))
         return removed
 
@@ -103,10 +109,6 @@ class Lane:
                 best, load = worker, len(worker.tasks)
         return best
 
-    def room(self) -> int:
-        """How many rows the next task may hold."""
-        return self.pool.batch_size if self.pool.batched else self.grain
-
     def wants_more(self, rows: int, nbytes: int) -> bool:
         """Whether a task of this size takes the next waiting request along."""
         if rows < self.pool.batch_size:
@@ -117,5 +119,5 @@ class Lane:
 
     def measure(self, rows: int, seconds: float, nbytes: int) -> None:
         fit = min(TASK_SECONDS / (seconds + 1e-9), TASK_BYTES / (nbytes + 1)) * rows
-        self.grain = max(1, min(math.floor(fit), self.grain * 16, MAX_TASK_ROWS))
+        self.grain = max(1, min(int(fit), self.grain * 16, MAX_TASK_ROWS))
         self.gather = int(rows * GATHER_SECONDS / (seconds + 1e-9))

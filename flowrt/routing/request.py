@@ -20,7 +20,8 @@ class Hop(NamedTuple):
     seconds: float = 0.0
 
 
-class Piece(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Piece:
     """Some rows of a request as a stage left them. `pool` is charged for their bytes."""
 
     rows: Sequence[int]
@@ -89,15 +90,13 @@ class Parcel:
     suspect: bool = False
     lone_crashes: int = 0
     retries: int = 0
+    call: str = field(init=False)
+    # The oldest request first, and its last stage first: that frees memory soonest.
+    rank: tuple[int, int, int] = field(init=False)
 
-    @property
-    def call(self) -> str:
-        return self.request.plan.stages[self.stage].call
+    def __post_init__(self) -> None:
+        self.call = self.request.plan.stages[self.stage].call
+        self.rank = self.request.number, -self.stage, self.piece.rows[0]
 
     def split(self, groups: Sequence[Sequence[int]]) -> list[Parcel]:
         return [replace(self, piece=piece) for piece in self.piece.split(groups)]
-
-    def __lt__(self, other: Parcel) -> bool:
-        # The oldest request first, and its last stage first: that frees memory soonest.
-        mine = self.request.number, -self.stage, self.piece.rows[0]
-        return mine < (other.request.number, -other.stage, other.piece.rows[0])

@@ -112,8 +112,8 @@ class Traffic:
 
     def advance(self, request: Request) -> bool:
         """Open the barriers that have nothing left to wait for. True once the request is over."""
-        for index in tuple(request.closed_barriers):
-            if not any(request.open[stage] for stage in request.plan.barriers[index]):
+        for index in request.closed_barriers and request.closed_barriers.copy():
+            if not any(map(request.open.__getitem__, request.plan.barriers[index])):
                 request.closed_barriers.remove(index)
                 request.open[index] = 0
                 self._open_barrier(request, index)

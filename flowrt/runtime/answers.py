@@ -16,10 +16,11 @@ def send_done(
     end: WorkerEnd, task: int, seconds: float, batches: Sequence[Batch], parts: Sequence[Part]
 ) -> None:
     embedded, ends, changes = False, [], []
-    for (done, result, outcomes), given in zip(parts, batches):
+    for part, given in zip(parts, batches):
+        result = part.batch
         if result and result is not given:
             embedded = embedded or (result.has_embeddings() and not given.has_embeddings())
-        ends.append([done, outcomes])
+        ends.append([part.done, part.outcomes])
         changes.append(result and result.changes_from(given))
     end.send([frames.DONE, task, seconds, embedded, ends], changes)
 

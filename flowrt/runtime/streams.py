@@ -95,8 +95,10 @@ class OrderedStream:
         self._window.release(charge)
         if request.error:
             raise request.error
-        pieces = request.outputs.get(len(self._plan.stages) - 1, ())
-        growth = sum(piece.batch.nbytes for piece in pieces) / (request.batch.nbytes + 1)
+        nbytes = 0
+        for piece in request.outputs.get(len(self._plan.stages) - 1, ()):
+            nbytes += piece.batch.nbytes
+        growth = nbytes / (request.batch.nbytes + 1)
         # Quick to rise and slow to fall.
         self._growth = max(1.0, growth, self._growth / 2)
         return request
