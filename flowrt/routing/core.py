@@ -314,8 +314,9 @@ class Core:
 
     def _on_ready(self, event: ev.Ready) -> None:
         if (worker := self.workers.get(event.worker)) and not worker.ready:
-            worker.ready = True
-            worker.lane.stats.ready += 1
+            worker.ready, stats = True, worker.lane.stats
+            stats.ready += 1
+            stats.starting_seconds = max(stats.starting_seconds, self._now - worker.spawned_at)
             extend_deadline(worker, self._now)
 
     def _on_alive(self, event: ev.Alive) -> None:

@@ -33,7 +33,8 @@ class Crew:
                     self._spawn(self._lanes[name, shard], replica, now)
 
     def _spawn(self, lane: Lane, replica: int, now: float) -> Worker:
-        worker = Worker(next(self._ids), lane, replica, now + (lane.pool.timeout_ready or math.inf))
+        deadline = now + (lane.pool.timeout_ready or math.inf)
+        worker = Worker(next(self._ids), lane, replica, now, deadline)
         self.workers[worker.id] = worker
         lane.workers.append(worker)
         self._out.append(ev.Spawn(worker.id, lane.pool.name, lane.shard, replica))

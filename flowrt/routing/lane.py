@@ -36,6 +36,8 @@ class PodStats:
     retried: int = 0
     restarts: int = 0
     busy_seconds: float = 0.0
+    # The longest that one of its workers took to become ready.
+    starting_seconds: float = 0.0
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +52,7 @@ class Worker:
     id: int
     lane: Lane
     replica: int
+    spawned_at: float
     deadline: float
     ready: bool = False
     failed_starts: int = 0

@@ -93,3 +93,29 @@ def test_losing_a_host_again_and_again_blames_no_document_and_no_pod(size):
         _, spawn = core.handle(ev.Lost(send.worker, "lost its node", blameless=True), 0)
         [send] = core.handle(ev.Ready(spawn.worker), 0)
         assert send.batches[0].size == size
+
+
+def test_a_pod_notes_its_slowest_start():
+    core = Core([Pool("pod", replicas=2)], 1 << 20)
+    first, second = core.handle(ev.Start(["pod"]), 1)
+    core.handle(ev.Ready(first.worker), 3)
+    core.handle(ev.Ready(second.worker), 8)
+    assert core.stats["pod"].starting_seconds == 7
+
+
+def test_a_request_never_waits_for_an_idle_worker_and_those_that_wait_share_a_task():
+    core = started()
+    [first] = submit(core)
+    assert [submit(core) for _ in range(5)] == [[]] * 5
+    _, second = done(core, first, 0)
+    assert len(second.batches) == 5
+
+
+@pytest.mark.parametrize(("seconds", "replicas", "shared"), [(1e-4, 1, 8), (1e-4, 2, 4), (1, 1, 1)])
+def test_quick_requests_are_gathered_past_the_batch_size_and_fairly(seconds, replicas, shared):
+    core = Core([Pool("pod", batch_size=1, replicas=replicas)], 1 << 20)
+    for spawn in core.handle(ev.Start(["pod"]), 0):
+        core.handle(ev.Ready(spawn.worker), 0)
+    first, *_ = [send for _ in range(replicas + 8) for send in submit(core)]
+    _, second = core.handle(ev.Done(first.worker, first.task, [ev.Part(1, None, {})], seconds), 0)
+    assert len(second.batches) == shared
