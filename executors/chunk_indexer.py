@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from time import time
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from flowrt.document import Vector
 from flowrt.executor import content_digest, leaves
 from flowrt.merge import keep_best
 from flowrt.query import FUSION_DEPTH, names_stored_document
-from flowrt.store import candidates, dense, keyword
+from flowrt.store import candidates, dense, keyword, leases
+from flowrt.store.compaction import MAX_SEGMENT_SIZE, SEAL_SIZE
 from flowrt.store.hits import Hits, best
 from flowrt.store.shard import Chunk, Record
 from flowrt.store.terms import Analyzer, Language
@@ -23,6 +25,9 @@ from flowrt.store.widths import Widths
 MAX_QUERY_VECTORS = 64
 # Squares of longer vectors would overflow a float32.
 _MAX_NORM = 1e15
+# A writer is quick for this long after its folder last got a segment.
+_QUICK_SECONDS = 10.0
+_NO_TAGS = codec.dumps({})
 
 
 class ChunkIndexer(TableIndexer):
@@ -49,29 +54,32 @@ class ChunkIndexer(TableIndexer):
         if context.read_only:
             dense.warm_up(self.views.at(self.timeline.latest()), context.shards)
 
+    @property
+    def seal_size(self) -> int:  # type: ignore[override]
+        """Small segments serve only readers. Without any, a quick writer builds each row once."""
+        context = self.context
+        is_quick = time() - context.folder.stat().st_mtime < _QUICK_SECONDS
+        is_read = any(context.workspace.glob(f"{leases.FOLDER}/*"))
+        return MAX_SEGMENT_SIZE * 7 // 8 if is_quick and not is_read else SEAL_SIZE
+
     def index(self, docs: list[Document]) -> None:
         self._widths.refresh()
         super().index(docs)
 
     def record(self, doc: Document) -> Record:
-        chunks = [
-            Chunk(
-                chunk.id or f"{doc.id}#{number}",
-                codec.dumps(_whole(doc) if chunk is doc else chunk.tags),
-                chunk.digest or None,
-                self._admitted(chunk, doc.version),
-                chunk.text,
-                self.analyzer.terms(chunk.text).tobytes() if chunk.text else b"",
-            )
-            for number, chunk in enumerate(leaves(doc))
-            if chunk.has_text or chunk.embedding is not None
-        ]
-        return Record(doc.version, doc.collection, doc.id, chunks, codec.dumps(doc.tags))
+        chunks = []
+        for number, chunk in enumerate(leaves(doc)):
+            if (vector := self._admitted(chunk, doc.version)) or chunk.has_text:
+                text, tags = chunk.text, _whole(doc) if chunk is doc else chunk.tags
+                terms = self.analyzer.terms(text).tobytes() if text else b""
+                id = chunk.id or f"{doc.id}#{number}"
+                chunks.append(Chunk(id, _packed(tags), chunk.digest or None, vector, text, terms))
+        return Record(doc.version, doc.collection, doc.id, chunks, _packed(doc.tags))
 
     def _checked(self, vector: Vector) -> Vector:
         """A vector as the index holds it."""
         wide = vector.astype(np.float64)
-        norm = float(wide @ wide) ** 0.5
+        norm = float(wide.dot(wide)) ** 0.5
         if not norm < (np.inf if self.metric == "cosine" else _MAX_NORM):
             raise PermanentError("its `embedding` holds NaN, infinity or a huge number")
         if not norm and self.metric == "cosine":
@@ -208,6 +216,10 @@ class ChunkIndexer(TableIndexer):
                 elif chunk is not doc:
                     found.append([])
         return found
+
+
+def _packed(tags: dict[str, Any]) -> bytes:
+    return codec.dumps(tags) if tags else _NO_TAGS
 
 
 def _whole(doc: Document) -> dict[str, int]:

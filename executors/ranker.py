@@ -1,6 +1,7 @@
 """Folds a query's dense and keyword matches into one ranked list of documents."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
 
@@ -61,15 +62,16 @@ class Ranker(Executor):
             stored.shard.close()
 
     def search(self, docs: list[Document]) -> None:
-        for doc in docs:
-            _give(doc, self._rank(doc, Query.of(doc)))
+        _give(docs, [self._rank(doc, Query.of(doc)) for doc in docs])
 
     def page(self, docs: list[Document]) -> None:
         """Read only the matches that were asked for."""
+        pages = []
         for doc in docs:
             query = Query.of(doc)
-            _give(doc, self._rank(doc, query)[query.offset : query.end])
+            pages.append(self._rank(doc, query)[query.offset : query.end])
             doc.parameters[SKIPPED] = query.offset
+        _give(docs, pages)
 
     def _rank(self, doc: Document, query: Query) -> Ranking:
         count = max(query.end, self.keep)
@@ -113,9 +115,13 @@ class Ranker(Executor):
         return list(distinct.values()), list(by_chunk.values())
 
 
-def _give(doc: Document, ranking: Ranking) -> None:
-    doc.matches = fusion.read(ranking, lambda source, group: source.matches(group))
-    doc.parameters["depth"] = len(ranking)
+def _give(docs: list[Document], rankings: list[Ranking]) -> None:
+    """The matches of all queries are read together."""
+    candidates = list(chain.from_iterable(rankings))
+    matches = iter(fusion.read(candidates, lambda source, group: source.matches(group)))
+    for doc, ranking in zip(docs, rankings):
+        doc.matches = list(islice(matches, len(ranking)))
+        doc.parameters["depth"] = len(ranking)
 
 
 def _in_tag_order(candidates: Ranking, sort: str) -> Ranking:

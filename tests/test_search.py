@@ -1,15 +1,19 @@
 """Search through real flows."""
 
 import math
+import os
 import random
+import time
 
 import numpy as np
 import pytest
 from searching import find, ids, indexed, reading, writing
 
-from flowrt import Document, Flow
+from flowrt import Context, Document, Flow
 from flowrt.errors import DocumentError
 from flowrt.filters import in_order, matches, sort_value
+from flowrt.store.compaction import SEAL_SIZE
+from flowrt_executors.chunk_indexer import ChunkIndexer
 
 
 def at_cosine(score):
@@ -296,3 +300,19 @@ def test_words_are_counted_beside_an_encoder_only_if_it_leaves_them_alone(projec
         with Flow.load(path, project.workspace) as flow:
             assert scores(flow, "oak") == expected
             assert scores(flow, Document(id="ash")) == like
+
+
+def test_a_writer_saves_small_segments_once_it_is_slow_or_has_a_reader(project):
+    with writing(project, 1) as flow:
+        flow.index([Document(id="a", text="oak")])
+    indexer, context = ChunkIndexer(), Context(pod="chunk_idx", workspace=project.workspace)
+    indexer.context = context
+
+    def after(seconds):
+        os.utime(context.folder, (time.time() - seconds,) * 2)
+        return indexer.seal_size
+
+    assert after(-60) > after(60) == SEAL_SIZE
+    with reading(project) as flow:
+        assert ids(flow, "oak") == ["a"]
+        assert after(-60) == SEAL_SIZE

@@ -27,23 +27,30 @@ _ERROR = 0.36
 _CONFIDENCE = 2.75
 # Narrower vectors mix less well, so their errors have longer tails and get more room.
 _WELL_MIXED = 384
-_BLOCK = 1024
+_BLOCK = 256
 _SCANNED_TOGETHER = 64
 # faiss divides by the size of a query.
 _LEAST_LENGTH = 1e-18
 
 
 @cache
-def _rotation(width: int) -> tuple[Vector, Vector, Vector]:
-    """Signs, and two small cosine transforms whose Kronecker product spans `width` or more."""
+def _rotation(width: int) -> tuple[Vector, Vector]:
+    """Two small cosine transforms whose Kronecker product spans `width` or more.
+
+    The second comes once for each of two rounds and each row, with signs of its own.
+    """
     root = math.isqrt(width)
     sides = range(root // 4 * 2 + 2, 2 * root + 3, 2)
     columns = min(sides, key=lambda side: -width % side)
     rows = -(-width // columns)
     # Stored codes depend on these signs, so they come from no library's generator.
     bits = np.frombuffer(hashlib.shake_128(b"flowrt").digest(2 * rows * columns), np.uint8) & 1
-    signs = (1 - 2 * bits.astype(np.float32)).reshape(2, rows, columns)
-    return signs, _cosine_transform(rows), _cosine_transform(columns)
+    signs = (1 - 2 * bits.astype(np.float32)).reshape(2, rows, columns, 1)
+    return _cosine_transform(rows), signs * _cosine_transform(columns)
+
+
+def _rotated_width(width: int) -> int:
+    return math.prod(_rotation(width + 1)[1].shape[1:3])
 
 
 def _cosine_transform(size: int) -> Vector:
@@ -54,13 +61,15 @@ def _cosine_transform(size: int) -> Vector:
 
 def _rotated(vectors: Vector, extra: Vector | float) -> Vector:
     count, width = vectors.shape
-    signs, left, right = _rotation(width + 1)
-    flat = np.zeros((count, signs[0].size), np.float32)
+    left, rights = _rotation(width + 1)
+    grid = np.zeros((count, *rights.shape[1:3]), np.float32)
+    flat = grid.reshape(count, -1)
     flat[:, :width], flat[:, width] = vectors, extra
-    grid = flat.reshape(count, *signs.shape[1:])
-    for flips in signs:
-        grid = left @ ((grid * flips).reshape(-1, len(right)) @ right).reshape(grid.shape)
-    return grid.reshape(count, -1)
+    # With the vectors on the middle axis, a few matrix products transform them all.
+    grid = grid.swapaxes(0, 1)
+    for right in rights:
+        grid = left.dot((grid @ right).reshape(len(left), -1)).reshape(grid.shape)
+    return grid.swapaxes(0, 1).reshape(count, -1)
 
 
 class Probe:
@@ -92,7 +101,7 @@ class Codes:
         self._scale, self._middle, self._weight, gain = arrays["code_scales"].tolist()
         self._margin = _CONFIDENCE * _ERROR * max(1.0, _WELL_MIXED / len(self._mean)) ** 0.25
         self._origin = _rotated(self._mean[None], -self._weight)[0]
-        pairs = _rotation(len(self._mean) + 1)[0][0].size // 2
+        pairs = _rotated_width(len(self._mean)) // 2
         plain = faiss.IndexPQ(2 * pairs, pairs, 4, faiss.METRIC_INNER_PRODUCT)
         centroids = np.stack([np.tile(_LEVELS, 4), np.repeat(_LEVELS, 4)], 1) / gain
         faiss.copy_array_to_vector(np.tile(centroids.ravel(), pairs), plain.pq.centroids)
@@ -114,7 +123,7 @@ class Codes:
         weight = math.sqrt(halves.std(dtype=np.float64)) or 1e-15
         extra = (middle - halves) / weight
         # The longest vector sets the scale: a clipped one would be underestimated, and missed.
-        size = _rotation(len(mean) + 1)[0][0].size
+        size = _rotated_width(len(mean))
         squares = 2 * halves + extra**2
         scale = math.sqrt(squares.max() / size) or 1e-15
         codes = np.empty((len(vectors), (size + 3) // 4), np.uint8)

@@ -1,6 +1,6 @@
 """How indexing and search hold up with a million chunks, or with more shards.
 
-usage: search_scale.py DATA million|shards
+usage: search_scale.py DATA million|shards|partitions
 """
 
 import shutil
@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from statistics import median
 
+import faiss
 import harness
 import numpy as np
 import search_data
@@ -19,7 +20,7 @@ from search_runs import Timings, index, serving
 
 from flowrt import Document
 
-TENTHS, ROUNDS, TURN = 10, 3, 70
+TENTHS, ROUNDS, TURN, LISTS = 10, 3, 70, 256
 
 
 def tenth(corpus, number):
@@ -95,8 +96,35 @@ def shards(data, corpus, scratch):
     harness.print_table(("docs/s", "2 shards", "8 shards", "cost"), rows)
 
 
+def partitions(data, corpus, scratch):
+    """What k-means lists in each segment could save: the share of all rows that lies in lists
+    nearer to the query than the list of one of its ten best."""
+    queries, scores, closeness, sizes = corpus.query_vectors[: ROUNDS * TURN], [], [], []
+    rows = []
+    for number in range(TENTHS):
+        for vectors in np.split(tenth(corpus, number).astype(np.float32), 2):
+            means = faiss.Kmeans(384, LISTS, niter=5, max_points_per_centroid=40, spherical=True)
+            means.train(vectors)
+            lists = (vectors @ means.centroids.T).argmax(1)
+            exact, near = queries @ vectors.T, queries @ means.centroids.T
+            best = np.argpartition(exact, -10)[:, -10:]
+            pairs = np.take_along_axis(exact, best, 1), np.take_along_axis(near, lists[best], 1)
+            scores.append(np.stack(pairs))
+            closeness.append(near)
+            sizes.append(np.bincount(lists, minlength=LISTS))
+        if number in (0, TENTHS - 1):
+            exact, needed = np.concatenate(scores, 2)
+            needed = np.take_along_axis(needed, np.argsort(exact)[:, -10:], 1)
+            probed = np.concatenate(closeness, 1)[:, None] >= needed[..., None]
+            shares = probed @ np.concatenate(sizes) / ((number + 1) * CHUNKS)
+            found = np.quantile(shares, [0.9, 0.99, 0.995, 0.999])
+            rows.append((f"{(number + 1) * CHUNKS:,}", *(f"{each:.0%}" for each in found)))
+    harness.print_table(("rows to scan for recall@10 of", 0.9, 0.99, 0.995, 0.999), rows)
+
+
 def main():
-    data, check = Path(sys.argv[1]), {"million": million, "shards": shards}[sys.argv[2]]
+    checks = {"million": million, "shards": shards, "partitions": partitions}
+    data, check = Path(sys.argv[1]), checks[sys.argv[2]]
     corpus = search_data.load(data)
     harness.print_machine()
     with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:

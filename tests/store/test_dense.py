@@ -5,7 +5,7 @@ import pytest
 from searching import shard_of
 
 from flowrt.document import owner
-from flowrt.store import dense
+from flowrt.store import codes, dense
 from flowrt.store.arrays import MappedArrays, save_arrays
 from flowrt.store.segment import Segment
 from flowrt.store.view import Slice
@@ -122,3 +122,12 @@ def test_shards_that_each_give_their_share_miss_none_of_the_best(tmp_path, shard
         assert depth == 10 or max(map(len, shares)) < depth
         found = sorted(row for share in shares for row in share)[:depth]
         assert found == top(whole, query, "euclidean", depth, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("width", "expected"),
+    [(96, [0.6159, 0.7090, 0.2204, -0.1227]), (384, [0.7985, 0.4249, 0.2888, 0.4838])],
+)
+def test_the_rotation_is_the_one_that_stored_codes_were_made_with(width, expected):
+    rotated = codes._rotated(np.arange(width, dtype=np.float32)[None] / width, 1.0)[0]
+    assert rotated[[0, 1, 50, -1]] == pytest.approx(expected, abs=1e-4)
