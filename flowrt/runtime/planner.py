@@ -198,6 +198,7 @@ class Planner:
             return self._broadcast(pod, source, "survey", counted=False)
         [fork] = stage.needs
         surveyed = self._broadcast(pod, fork, "survey", counted=False)
+        self.stages[surveyed] = replace(self.stages[surveyed], aside=True)
         return self._add(Stage(f"{pod.name}-survey", (source, surveyed), base=fork))
 
     def _line_after(self, pod: PodSpec) -> list[type[Executor]] | None:
