@@ -11,13 +11,13 @@ from flowrt.errors import WorkspaceError
 from flowrt.snapshots.archive import Snapshot
 from flowrt.store import leases
 from flowrt.store.database import sync
-from flowrt.store.manifest import MANIFEST_FILE
+from flowrt.store.manifest import MANIFEST_FILE, STAGES
 from flowrt.store.shard import SHARD_FILE
 from flowrt.store.timeline import LEDGER_FILE
 from flowrt.store.workspace import WriteLock
 
-# The folder's name says how far it has come, so that any step can be taken up after a crash.
-_BUILDING, _BUILT, _MOVING = ".building", ".built", ".moving"
+# Any step can be taken up after a crash.
+_BUILDING, _BUILT, _MOVING = STAGES
 _LOCK = "writer.lock"
 _NO_DATA = {_LOCK, "lost+found"}
 
@@ -64,7 +64,7 @@ def _check(target: Path, building: Path, replace: bool) -> None:
     names = {each.name for each in target.glob("*")} - _NO_DATA - {building.name}
     if not names:
         return
-    is_ours = all(name.startswith((_BUILDING, _BUILT, _MOVING)) for name in names)
+    is_ours = all(name.startswith(STAGES) for name in names)
     is_workspace = MANIFEST_FILE in names and any(target.glob(f"*-0/{SHARD_FILE}"))
     if not (is_ours or LEDGER_FILE in names or is_workspace):
         raise WorkspaceError(f"{target} is neither empty nor a workspace. Name a new one with -w.")

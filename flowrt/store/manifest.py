@@ -14,6 +14,8 @@ from flowrt.store.pins import Pins
 from flowrt.store.withholding import concealed, is_secret
 
 FORMAT = 1
+# A workspace is rebuilt in a hidden folder, whose name says how far it has come.
+STAGES = ".building", ".built", ".moving"
 # Only a workspace with pinned shards has it, so that a flowrt that knows no pins refuses that.
 PINNED_FORMAT = 2
 
@@ -70,6 +72,11 @@ class Manifest:
             manifest.pins = pins
             return manifest
         except (FileNotFoundError, NotADirectoryError):
+            if any(next(workspace.glob(f"{stage}-*"), None) for stage in STAGES):
+                raise WorkspaceError(
+                    f"there is no workspace at {workspace} yet: a restore or reindex into it has "
+                    "not finished. If it was cut short, run it again."
+                ) from None
             raise WorkspaceError(
                 f"there is no workspace at {workspace}. Create it with `flowrt index`, or name "
                 "another with -w."

@@ -151,7 +151,7 @@ def test_it_resumes_after_a_kill_and_keeps_dead_letters(project):
         finally:
             process.kill()
     stalling.unlink()
-    assert "no workspace" in project.run("status", "-w", "new", status=2).stderr
+    assert "has not finished" in project.run("status", "-w", "new", status=2).stderr
     assert "to start anew" in project.run(*arguments, "--set", "SEED=2", status=2).stderr
     encoded(project)
     report = project.json(*arguments, status=3)

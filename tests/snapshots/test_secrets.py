@@ -44,7 +44,7 @@ def test_no_secret_reaches_a_workspace_or_a_snapshot(project):
     project.records("rows.jsonl", [{"id": "b", "text": "gas."}])
     project.run("index", flow, rows, *SETTINGS)
     # The flow's defaults would do, and would be wrong.
-    for command in (["cutover", "new"], ["retry"]):
+    for command in (["cutover", "new"], ["retry"], ["delete", "a"]):
         assert "--set API_KEY=... --set SERVER=..." in project.run(*command, status=2).stderr
     assert project.json("cutover", "new", *SETTINGS)["indexed"] == 1
     said = project.run(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from flowrt.cli.commands.searching import collection_option, filter_option
-from flowrt.cli.options import SOME_FAILED, command, json_option, variables_option
+from flowrt.cli.options import SOME_FAILED, command, index_spec, json_option, variables_option
 from flowrt.cli.output import plain, print_json
 from flowrt.errors import UsageError
 
@@ -40,7 +40,6 @@ def delete(
     from flowrt.flow import Flow
     from flowrt.runtime.index_run import Report
     from flowrt.runtime.writes import Write
-    from flowrt.spec.loader import load_spec
     from flowrt.store.catalog import Catalog
     from flowrt.store.manifest import Manifest
 
@@ -64,7 +63,7 @@ def delete(
             click.echo(f"dry run: {len(keys):,} to delete")
         return
     manifest, report = Manifest.read(workspace), Report()
-    spec = load_spec(flow or manifest.flow, variables, manifest.variables)
+    spec = index_spec(flow, manifest, variables)
     with Flow(spec, workspace, lazy=True) as running:
         # This locks the workspace, so no write comes between choosing and deleting.
         _ = running.writer
