@@ -12,7 +12,7 @@ from flowrt.analytics import wire
 from flowrt.analytics.fields import Measure
 
 # Pages are merged whenever this much has gathered, or twice as much as the last merge left.
-_MERGE_BYTES = 4 << 20
+_MERGE_BYTES = 8 << 20
 
 # The name of a key or a measure, or the names of two measures whose quotient is meant.
 Term = Sequence[str]
@@ -49,7 +49,10 @@ class Summary(NamedTuple):
     def finish(
         self, pages: Iterable[bytes], table: pa.Schema, max_bytes: float = math.inf
     ) -> list[pa.Array]:
-        """The outputs, from pages that hold the keys and then the measures."""
+        """The outputs, from pages that hold the keys and then the measures.
+
+        A page is either groups in the order of their keys, with null last, or single rows.
+        """
         fields = [*map(table.field, self.keys), *(each.arrow(table) for each in self.measures)]
         schema = pa.schema(fields)
         batches, size, merge_at = [], 0, _MERGE_BYTES
@@ -57,35 +60,39 @@ class Summary(NamedTuple):
             batches.append(wire.unpack_batch(page, schema))
             if (size := size + len(page)) > min(merge_at, max_bytes):
                 merged = self._merged(pa.Table.from_batches(batches, schema))
-                batches, size = merged.to_batches(), merged.nbytes
-                merge_at = max(merge_at, 2 * size)
-                if size > max_bytes / 2:
+                if (size := merged.nbytes) > max_bytes / 2:
                     raise NeedsEngineError
-        groups = self._best(self._merged(self._contenders(batches, schema)))
+                order = [(key, "ascending") for key in self.keys]
+                batches = (merged.sort_by(order) if order else merged).to_batches()
+                merge_at = max(merge_at, 2 * size)
+        groups = self._best(self._merged(pa.Table.from_batches(self._contenders(batches), schema)))
         return [_values(groups, term).combine_chunks() for term in self.outputs]
 
-    def _contenders(self, batches: list[pa.RecordBatch], schema: pa.Schema) -> pa.Table:
-        """Under "the commonest N", all shares of only the groups that may be among them.
+    def _contenders(self, batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+        """Under "the commonest N", leave out groups that cannot be among them.
 
         The Nth count of any batch is a bar. To reach it, a group needs its part in some batch.
         """
-        groups = pa.Table.from_batches(batches, schema)
         first = self.order[0] if self.order else Order([])
         is_count = [*first.term] in ([m.name] for m in self.measures if m.operation == "count")
         if not (is_count and first.descending and self.limit and len(self.keys) == 1):
-            return groups
-        counts, end = (
-            [batch[first.term[0]].to_numpy() for batch in batches],
-            self.offset + self.limit,
-        )
-        # A batch of ones may be rows that its shard did not group, and so repeat a key.
-        if any(each.max(initial=0) < 2 for each in counts):
-            return groups
+            return batches
+        counts = [batch[first.term[0]].to_numpy() for batch in batches]
+        end = self.offset + self.limit
         bar = max((np.partition(c, -end)[-end] for c in counts if len(c) >= end), default=0)
-        if bar <= len(counts):
-            return groups
-        keys = groups.column(0).filter(np.concatenate(counts) * len(counts) >= bar)
-        return groups.filter(pc.is_in(groups.column(0), keys))
+        # A batch of ones may be single rows, in no order.
+        if bar <= len(counts) or any(each.max(initial=0) < 2 for each in counts):
+            return batches
+        part = -(-bar // len(counts))
+        keys = pa.concat_arrays(
+            [b.column(0).take(np.flatnonzero(c >= part)) for b, c in zip(batches, counts)]
+        )
+        kept = []
+        for batch in batches:
+            # A key that is absent brings in its neighbour, which stays below the bar.
+            places = pc.search_sorted(batch.column(0), keys).fill_null(len(batch)).to_numpy()
+            kept.append(batch.take(np.unique(np.minimum(places, len(batch) - 1))))
+        return kept
 
     def _merged(self, groups: pa.Table) -> pa.Table:
         calls = []

@@ -179,7 +179,7 @@ def test_the_commonest_groups_are_exact(built, flow, monkeypatch, room):
     monkeypatch.setattr(session, "MAX_SUMMARY_BYTES", room)
     rng = random.Random(6)
     for _ in range(25):
-        key = rng.choice(["colour", "size", "day", "price", "id", "text"])
+        key = rng.choice(["colour", "size", "day", "price", "sold", "id", "text"])
         count, other = rng.choice(["count(*)", "count(sold)"]), rng.choice(AGGREGATES[:-1])
         query = f"""
             SELECT {key} AS k, {count} AS n, {other} AS x FROM documents

@@ -15,6 +15,7 @@ from flowrt.analytics.summary import Order, Summary
 from flowrt.spec.schema import SqlOptions
 
 COUNT = Measure("count")
+PAGE = pa.schema({"k": pa.float64(), "n": pa.int64()})
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -23,16 +24,29 @@ def test_the_commonest_may_lead_on_no_shard(seed, monkeypatch):
     monkeypatch.setattr(summary, "_MERGE_BYTES", rng.choice([1, 1 << 20]))
     for _ in range(rng.randrange(1, 7)):
         shares = [(key, 1 + int(rng.expovariate(0.1))) for key in rng.sample(range(99), 9)]
+        shares = [*sorted([*shares, (50.5, 15)]), (None, rng.randrange(1, 25))]
         # A shard that does not group sends a one for each row.
-        shares += [(100, 15)]
-        shares = [(101, 1)] * 60 if rng.random() < 0.1 else shares
+        shares = [(101, 1), (7, 1)] * 30 if rng.random() < 0.1 else shares
         for key, count in shares:
             totals[key] += count
-        pages.append(wire.pack_batch(pa.record_batch(list(map(list, zip(*shares))), ["k", "n"])))
+        pages.append(wire.pack_batch(pa.record_batch(list(map(list, zip(*shares))), PAGE)))
     order, limit = [Order([COUNT.name], descending=True)], rng.randrange(1, 4)
     top = Summary("", ["k"], [COUNT], [["k"], [COUNT.name]], order, limit=limit)
-    found = zip(*(each.to_pylist() for each in top.finish(pages, pa.schema({"k": pa.int64()}))))
-    assert list(found) == sorted(totals.items(), key=lambda each: (-each[1], each[0]))[:limit]
+    found = zip(*(each.to_pylist() for each in top.finish(pages, PAGE)))
+    assert (
+        list(found)
+        == sorted(totals.items(), key=lambda each: (-each[1], each[0] is None, each[0]))[:limit]
+    )
+
+
+@pytest.mark.parametrize("kind", ["bool", "int64", "double", "string", "date32", "timestamp[us]"])
+def test_keys_of_every_type_are_pruned(kind):
+    keys = pa.array([0, 1, None], "int32" if kind == "date32" else "int64").cast(kind)
+    batches = [pa.record_batch({"k": keys, "n": n}) for n in ([1, 30, 2], [9, 3, 1])]
+    order = [Order([COUNT.name], descending=True)]
+    top = Summary("", ["k"], [COUNT], [["k"], [COUNT.name]], order, limit=1)
+    found = top.finish(map(wire.pack_batch, batches), batches[0].schema)
+    assert found == [keys[1:2], pa.array([33])]
 
 
 def test_a_kept_plan_follows_writes_types_scopes_and_limits(project, monkeypatch):
