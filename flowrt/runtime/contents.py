@@ -57,14 +57,22 @@ class Hasher:
             for row, content in enumerate(_contents(writes)):
                 if hashes[row] and not writes.get("id", row):
                     writes.set("id", row, xxhash.xxh3_64_hexdigest(codec.dumps(content)))
-        keys = map(add, writes.column("collection"), writes.column("id"))
-        if max(map(len, map(str.encode, keys)), default=0) > MAX_ID_BYTES:
-            raise ValueError(f"an id may hold at most {MAX_ID_BYTES} bytes")
+        _check_keys(writes.column("collection"), writes.column("id"))
         writes.columns["content"] = hashes
 
 
 def content_hasher(shape: str) -> Callable[[Document], bytes]:
     return Hasher(shape).hash_of
+
+
+def _check_keys(collections: list[str], ids: list[str]) -> None:
+    """Raises unless all are strings that can be stored. A character takes up to four bytes."""
+    names = set(collections)
+    "".join([*names, *ids]).encode()
+    if 4 * sum(max(map(len, each), default=0) for each in (names, ids)) > MAX_ID_BYTES and any(
+        len(key.encode()) > MAX_ID_BYTES for key in map(add, collections, ids)
+    ):
+        raise ValueError(f"an id may hold at most {MAX_ID_BYTES} bytes")
 
 
 def _contents(writes: Writes) -> list[tuple[Any, ...]]:

@@ -28,6 +28,9 @@ class Database:
             # FULL syncs the log at each commit; with less, a power cut can undo a commit.
             self.connection.execute("PRAGMA synchronous=FULL" if write else "PRAGMA query_only=1")
             self.connection.execute("PRAGMA fullfsync=1")
+            if write:
+                # A statement of many rows keeps a journal of its own, by default in a file.
+                self.connection.execute("PRAGMA temp_store=MEMORY")
             self.connection.execute("PRAGMA journal_size_limit=16777216")
 
     @staticmethod

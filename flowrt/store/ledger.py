@@ -44,8 +44,9 @@ INSERT INTO numbering VALUES (0)
 """
 
 # Version numbers are reserved on disk ahead of use, so that none is used twice after a crash.
-_RESERVATION = 1 << 14
+_RESERVATION = 1 << 16
 _FOLD_EVERY = 256
+_CACHE_KIB = 16 << 10
 # Each statement gives up the interpreter's lock, and must then wait for it.
 _ROWS_AT_ONCE = 2048
 
@@ -94,6 +95,9 @@ class Ledger:
     def __init__(self, workspace: Path, write: bool = False) -> None:
         self.db = Database(workspace / LEDGER_FILE, write)
         self._workspace, self._write = workspace, write
+        if write:
+            # Ids come in any order, so each commit touches pages all over the table.
+            self.db.rows(f"PRAGMA cache_size=-{_CACHE_KIB}")
         self._used = self._reserved = int(self.db.value("SELECT reserved FROM numbering"))
 
     @staticmethod
