@@ -54,6 +54,9 @@ class Context:
     cache: Sequence[str] = ()
     cache_folder: str = ""
     alive: Callable[..., None] = field(default=_unsupervised, repr=False)
+    # In an `async` worker: reserves seconds of a named budget that the pod's workers share, and
+    # gives the wait until they begin.
+    book: Callable[[str, float], Awaitable[float]] | None = field(default=None, repr=False)
 
     @property
     def folder(self) -> Path:

@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
@@ -70,12 +71,10 @@ class Remote:
         budgets = [requests_per_minute, tokens_per_minute]
         if any(budget is not None and budget <= 0 for budget in budgets):
             raise UsageError("`requests_per_minute` and `tokens_per_minute` must be above 0")
-        workers = context.shards * context.replicas
-        calls, self.tokens_per_second = ((each or math.inf) / 60 / workers for each in budgets)
+        calls, self.tokens_per_second = ((each or math.inf) / 60 for each in budgets)
         self._pace = Pace(context.concurrency, calls, self.tokens_per_second)
-        # Workers take turns from the start, so that together they make no burst.
-        place = context.shard * context.replicas + context.replica
-        self._turns = Turns(self._pace, first_delay=place / workers / calls)
+        book = context.book if context.shards * context.replicas > 1 else None
+        self._turns = Turns(self._pace, book and partial(book, f"{self.name} {budgets}"))
         self._has_answered = False
         parts = urlsplit(self._url)
         direct = urllib.request.proxy_bypass(parts.netloc) or parts.hostname in _LOOPBACK

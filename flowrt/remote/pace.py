@@ -11,7 +11,9 @@ _LATENESS = 0.02
 _PAUSE, _MOST_PAUSE = 0.25, 2.0
 _MOST_VAIN_CUTS = 3
 # Seconds after a refusal at which the learned rate is reached again: at first, and at most.
-_HORIZON, _MOST_HORIZON = 2.0, 30.0
+_HORIZON, _MOST_HORIZON = 2.0, 60.0
+# At a slow rate it is later still, so that a probe costs no larger share of the calls.
+_CALLS_PER_PROBE = 300
 # Accepted calls between two tries at one more call at once: at first, and at most.
 _PATIENCE, _MOST_PATIENCE = 8, 200
 
@@ -21,6 +23,19 @@ class Ticket(NamedTuple):
     sent_at: float
     # Calls that were under way when this one started.
     beside: int
+
+
+class Schedule:
+    """Hands out stretches of time, one after another."""
+
+    def __init__(self) -> None:
+        self.free_at = -math.inf
+
+    def book(self, now: float, seconds: float) -> float:
+        """The wait until the stretch begins."""
+        start = self.free_at if now - self.free_at < _LATENESS else now
+        self.free_at = start + seconds
+        return max(0.0, start - now)
 
 
 class Pace:
@@ -38,7 +53,7 @@ class Pace:
         self.active = 0
         self.accepted = 0
         self._call_budget, self._token_budget = calls_per_second, tokens_per_second
-        self._next = self._paused_until = -math.inf
+        self._schedule, self._paused_until = Schedule(), -math.inf
         # When the latest round of refusals began, and how many calls had been started by then.
         self._refused_at, self._round, self._started = -math.inf, 0, 0
         self._fits = 0
@@ -51,12 +66,14 @@ class Pace:
         """Seconds until a call may start; infinite while one must end first."""
         if self.active >= self.limit:
             return math.inf
-        return max(self._next - now, self._paused_until - now, 0.0)
+        return max(self._schedule.free_at - now, self._paused_until - now, 0.0)
+
+    def cost(self, tokens: float) -> float:
+        """The seconds of the stated budgets that a call uses up."""
+        return max(1 / self._call_budget, tokens / self._token_budget) / _HEADROOM
 
     def start(self, now: float, tokens: float = 0.0) -> Ticket:
-        gap = max(1 / self._call_budget, tokens / self._token_budget) / _HEADROOM
-        due = self._next if now - self._next < _LATENESS else now
-        self._next = due + max(gap, 1 / self._rate(now))
+        self._schedule.book(now, max(self.cost(tokens), 1 / self._rate(now)))
         self._started += 1
         self.active += 1
         return Ticket(self._started, now, self.active - 1)
@@ -107,17 +124,19 @@ class Pace:
         elapsed, current = now - self._refused_at, self._rate(now)
         measured = taken / elapsed
         if self._learned_rate < math.inf:
-            # Pauses and idle time make the measure too low.
-            measured = min(max(measured, 0.85 * current), current)
+            # Pauses and idle time make the measure too low, the more so if the rate held for long.
+            has_held = elapsed > self._horizon
+            measured = min(max(measured, (0.93 if has_held else 0.8) * current), current)
             self._vain_cuts += 1
-            if elapsed > self._horizon:
-                self._horizon, self._vain_cuts = min(4 * self._horizon, _MOST_HORIZON), 0
+            if has_held:
+                most = max(_MOST_HORIZON, _CALLS_PER_PROBE / measured)
+                self._horizon, self._vain_cuts = min(4 * self._horizon, most), 0
         self._learned_rate, self.limit = measured, self.most
 
     def _rate(self, now: float) -> float:
         """Starts just under the learned rate, stays near it, and then leaves it ever faster."""
         if (rate := self._learned_rate) < math.inf:
             elapsed = (now - self._refused_at) / self._horizon
-            return rate * (1 + 0.04 * (elapsed - 1) ** 3)
+            return rate * (1 + 0.02 * (elapsed - 1) ** 3)
         # A service that has refused once gets no bursts, which would hide its real limit.
         return 1.5 * self.limit / self._latency if self._round and self._latency else math.inf

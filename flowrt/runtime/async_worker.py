@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
@@ -12,6 +13,7 @@ from flowrt.batch import Batch
 from flowrt.executor import Context, Executor
 from flowrt.runtime.answers import send_done, send_error
 from flowrt.runtime.async_runner import AsyncRunner, finished
+from flowrt.runtime.bookings import Bookings
 from flowrt.runtime.runner import STOPS_THE_RUN
 from flowrt.transport import frames
 from flowrt.transport.sockets import WorkerEnd
@@ -24,7 +26,8 @@ def start(
     end: WorkerEnd, executor: Executor, batch_size: int, context: Context
 ) -> Callable[[], None]:
     """Open the executor, and return the function that serves tasks on the same event loop."""
-    runner = AsyncRunner(executor, batch_size, context)
+    bookings = Bookings(end)
+    runner = AsyncRunner(executor, batch_size, replace(context, book=bookings.book))
     loop = asyncio.Runner(loop_factory=uvloop.new_event_loop)
 
     async def open_executor() -> None:
@@ -32,7 +35,7 @@ def start(
 
     def serve() -> None:
         with loop:
-            loop.run(_Server(end, runner).serve())
+            loop.run(_Server(end, runner, bookings).serve())
 
     try:
         loop.run(open_executor())
@@ -45,8 +48,8 @@ def start(
 class _Server:
     """The runner times each call. The gateway's deadline only checks that this loop turns."""
 
-    def __init__(self, end: WorkerEnd, runner: AsyncRunner) -> None:
-        self._end, self._runner = end, runner
+    def __init__(self, end: WorkerEnd, runner: AsyncRunner, bookings: Bookings) -> None:
+        self._end, self._runner, self._bookings = end, runner, bookings
         self._tasks: set[asyncio.Task[None]] = set()
         self._busy, self._stopped = asyncio.Event(), asyncio.Event()
         self._gave_up = False
@@ -56,7 +59,8 @@ class _Server:
         loop.add_reader(descriptor, self._receive)
         heartbeat = asyncio.create_task(self._beat())
         self._receive()
-        await self._stopped.wait()
+        with self._bookings.answered_by(self._receive):
+            await self._stopped.wait()
         loop.remove_reader(descriptor)
         for task in (heartbeat, *self._tasks):
             task.cancel()
@@ -68,7 +72,9 @@ class _Server:
         events: Any = self._end.socket.getsockopt
         while events(_EVENTS) & _READABLE:
             header, batches = self._end.receive()
-            if header[0] != frames.TASK:
+            if header[0] == frames.BOOKED:
+                self._bookings.grant(header[1])
+            elif header[0] != frames.TASK:
                 self._stopped.set()
             elif not self._gave_up:
                 task = asyncio.create_task(self._answer(header[1], header[2], batches))

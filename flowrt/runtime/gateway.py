@@ -3,7 +3,7 @@
 import logging
 import socket
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
@@ -14,6 +14,7 @@ import zmq.backend
 
 from flowrt.document import Outcome
 from flowrt.errors import FlowrtError, RunError, WorkspaceError
+from flowrt.remote.pace import Schedule
 from flowrt.routing import events as ev
 from flowrt.routing.core import Core
 from flowrt.routing.plan import Pool
@@ -67,6 +68,7 @@ class Gateway:
         self._launcher = launcher
         self._on_embedding = on_embedding
         self._embedders: set[str] = set()
+        self._budgets: dict[tuple[str, str], Schedule] = defaultdict(Schedule)
         self._end = GatewayEnd(launcher.address)
         launcher.attach(self._end.socket)
         self._inbox: deque[ev.Event] = deque()
@@ -234,6 +236,9 @@ class Gateway:
             self._handle(ev.Done(number, task, parts, seconds))
         elif kind == frames.ALIVE:
             self._handle(ev.Alive(number, header[1]))
+        elif kind == frames.BOOK:
+            wait = self._budgets[pool, header[1]].book(monotonic(), header[2])
+            self._end.send(number, (frames.BOOKED, wait))
         elif kind == frames.RAISED:
             self._handle(ev.Raised(number, header[1], Outcome(*header[2])))
         elif kind == frames.HELLO:

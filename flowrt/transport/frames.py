@@ -4,8 +4,8 @@ A header is a list that starts with the message's kind:
 
     worker -> gateway   HELLO is_local | READY | ALIVE wait | FATAL message exit_status
                         DONE task seconds embedded [[done, {row: outcome}], ...] + batches
-                        RAISED task outcome
-    gateway -> worker   SETUP setup offer | TASK task call + batches | STOP
+                        RAISED task outcome | BOOK budget seconds
+    gateway -> worker   SETUP setup offer | TASK task call + batches | BOOKED wait | STOP
 
 A message that hands over a mailbox also says which of its large columns lie in there.
 """
@@ -17,7 +17,7 @@ from flowrt import codec
 from flowrt.batch import Batch
 from flowrt.transport.mailbox import Mailbox
 
-HELLO, SETUP, READY, TASK, ALIVE, DONE, RAISED, FATAL, STOP = range(9)
+HELLO, SETUP, READY, TASK, ALIVE, DONE, RAISED, FATAL, STOP, BOOK, BOOKED = range(11)
 
 # Below this size a copy into the header is cheaper than a frame.
 _OWN_FRAME = 4 << 10

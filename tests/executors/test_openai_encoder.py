@@ -206,6 +206,15 @@ def test_replicas_share_one_budget(project):
     assert report.seconds >= 28 / 20
 
 
+def test_one_busy_replica_has_the_whole_budget(project):
+    # A call holds a second of what its worker may use: ten of these texts.
+    service, budget = Embeddings(), {"tokens_per_minute": 60_000}
+    text = " ".join(f"{n:03}{'x' * 293}." for n in range(18))
+    with serving(service.handle) as url, load(project, url, budget, replicas=4) as flow:
+        report = flow.index([Document(id="long", text=text)])
+    assert list(map(len, service.calls)) == [9, 9] and report.seconds >= 0.85
+
+
 def test_a_token_budget_bounds_each_call_and_the_rate(project):
     service = Embeddings()
     texts = [Document(id=n, text=f"{n:03}" + "x" * 294) for n in range(30)]

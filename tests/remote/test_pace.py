@@ -4,10 +4,11 @@ import heapq
 import math
 import random
 from collections import deque
+from itertools import pairwise
 
 import pytest
 
-from flowrt.remote.pace import Pace
+from flowrt.remote.pace import Pace, Schedule
 
 
 def bucket(rate, burst):
@@ -81,6 +82,17 @@ def test_a_stated_budget_is_used_and_never_passed(kind):
     assert 19 <= rate <= 20 and refused == 0
 
 
+@pytest.mark.parametrize("busy", [1, 4])
+def test_workers_that_share_a_schedule_use_it_all_however_many_are_busy(busy):
+    schedule, starts, asking = Schedule(), [], [0.0] * busy
+    while len(starts) < 100:
+        # A booking takes 2 ms to reach the gateway.
+        now = heapq.heappop(asking) + 0.002
+        starts.append(now + schedule.book(now, 0.05))
+        heapq.heappush(asking, starts[-1])
+    assert [b - a for a, b in pairwise(starts)] == pytest.approx([0.05] * 99)
+
+
 def test_a_token_budget_spaces_calls_by_their_size():
     rate, _ = simulate(Pace(16, tokens_per_second=1000), lambda *_: 0, float, 60, tokens=250)
     assert 3.8 <= rate <= 4
@@ -91,7 +103,15 @@ def test_a_token_budget_spaces_calls_by_their_size():
 @pytest.mark.parametrize("allowed", [5, 20, 50])
 def test_an_unknown_rate_is_learned(allowed, kind, header):
     rate, refused = simulate(Pace(8), SERVICES[kind](allowed), HEADERS[header], 300)
-    assert rate >= 0.85 * allowed and refused < 0.025
+    assert rate >= 0.9 * allowed and refused < 0.02
+
+
+@pytest.mark.parametrize("header", HEADERS)
+@pytest.mark.parametrize("kind", SERVICES)
+def test_a_slow_rate_is_probed_no_more_often_by_the_call(kind, header):
+    # As many calls as five minutes have at five a second.
+    rate, refused = simulate(Pace(8), SERVICES[kind](1), HEADERS[header], 1500)
+    assert rate >= 0.85 and refused < 0.02
 
 
 @pytest.mark.parametrize("allowed", [1, 4, 30])
