@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+from flowrt.errors import UsageError
 from flowrt.executor import MAX_AUTO_REPLICAS, Encoder, Executor
 from flowrt.routing.plan import Plan, Pool, Stage
 from flowrt.spec.model import GATEWAY, FlowSpec, PodSpec
@@ -142,6 +143,13 @@ class Planner:
         self.outside_writers: list[int] = []
 
     def plan(self) -> Plan:
+        sinks = [pod.name for pod in self.spec.pods if pod.stateful]
+        classes = [pod.executor.cls for pod in self.spec.pods if pod.executor]
+        if self.operation == "search" and sinks and not any(c.overrides("search") for c in classes):
+            raise UsageError(
+                f"{self.spec.path} cannot answer a query: `{sinks[0]}` only writes. "
+                "Query the service that it writes to, or add an indexer."
+            )
         output = {GATEWAY: 0}
         for pod in self.spec.pods:
             needs = tuple(dict.fromkeys(output[name] for name in pod.needs))

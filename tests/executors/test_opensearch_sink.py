@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
-from flowrt import Document, Flow
+from flowrt import Document, Flow, UsageError
 from mock_services import serving
 from services import ask, needs_opensearch, opensearch  # noqa: F401
 
@@ -39,6 +39,22 @@ class TestOnOpenSearch:
         expected = {str(n % 1200): n for n in range(1500) if n % 1200 != 7} | {"é/\n": 2}
         assert {id: row["height"] for id, row in stored("sink-trees").items()} == expected
         assert stored("sink-shrubs") == {"7": {"text": 'a "b"\nc', "height": 1}}
+
+
+def test_nulls_and_empty_cells_arrive_as_null_and_a_query_is_refused(project):
+    rows = []
+
+    async def handle(request):
+        rows.extend(map(json.loads, (await request.read()).splitlines()[1::2]))
+        return web.json_response({"items": [{"index": {"status": 201}}]})
+
+    record = {"title": "Oak", "text": None, "box": {"n": None}, "list": [1, None]}
+    inputs = project.write("a.csv", "id,name,age\n1,Al,\n"), project.records("b.jsonl", [record])
+    with serving(handle) as url, load(project, url, batch_size=1) as flow:
+        assert [flow.sync([str(path)]).indexed for path in inputs] == [1, 1]
+        with pytest.raises(UsageError, match="only writes"):
+            flow.search("Oak")
+    assert rows == [{"name": "Al", "age": None}, record]
 
 
 @pytest.mark.parametrize("most", [1000, 8])
