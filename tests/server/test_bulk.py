@@ -113,6 +113,15 @@ def test_requests_at_once_lose_no_update_and_create_once(server):
     assert len(sources(server.project, "race")["all"]) == 16
 
 
+def test_a_thousand_updates_of_one_id_lose_nothing_and_pass_over_a_failed_one(server):
+    patches = [{f"field{n % 50}": n} for n in range(1000)]
+    patches[600] = {"text": "corrupt", "lost": True}
+    actions = [({"update": {"_id": 1}}, {"doc": each, "doc_as_upsert": True}) for each in patches]
+    expected = [201] + [200] * 599 + [400] + [200] * 399
+    assert statuses(server.http, "hot", *(line for each in actions for line in each)) == expected
+    assert sources(server.project, "hot") == {"1": {f"field{n}": 950 + n for n in range(50)}}
+
+
 def test_an_update_keeps_the_text_of_a_document_that_came_another_way(server):
     server.index({"id": "k", "text": "Body.", "tags": {"title": "Head"}}, collection="other")
     assert statuses(server.http, "other", {"update": {"_id": "k"}}, {"doc": {"n": 1}}) == [200]
@@ -188,6 +197,8 @@ def test_a_tokens_filter_binds_every_action(project, start):
     )
     own = index, mine, update, {"doc": {"n": 1}}, update, {"doc": {"tenant": "b"}}, index, {"n": 2}
     assert statuses(a, "t", *own) == [201, 200, 403, 403]
+    both = {"tenant": ["a", "b"]}
+    assert statuses(a, "t", index, both, update, {"doc": both}) == [403, 403]
     theirs = {"tenant": "b"}
     patch, upsert = {"doc": theirs}, {"doc": theirs, "doc_as_upsert": True}
     others = index, theirs, create, theirs, update, patch, update, upsert, delete
