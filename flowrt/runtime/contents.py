@@ -69,6 +69,9 @@ def _check_keys(collections: list[str], ids: list[str]) -> None:
     """Raises unless all are strings that can be stored. A character takes up to four bytes."""
     names = set(collections)
     "".join([*names, *ids]).encode()
+    if any("\0" in name for name in names):
+        # A shard joins a collection and an id with it.
+        raise ValueError("a collection's name may not hold a NUL character")
     if 4 * sum(max(map(len, each), default=0) for each in (names, ids)) > MAX_ID_BYTES and any(
         len(key.encode()) > MAX_ID_BYTES for key in map(add, collections, ids)
     ):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain, compress, count
 from typing import Any
 
+from flowrt.batch import Batch
 from flowrt.document import Document, Key, Outcome
 from flowrt.runtime.contents import Hasher, payload_of
 from flowrt.runtime.writes import Result, Submission, Writes
@@ -22,6 +23,26 @@ _NO_ENTRY = Entry(0, b"", "")
 
 # Some rows of a submission, in order.
 Part = tuple[Submission, Sequence[int]]
+
+
+class _Fresh(Batch):
+    """A batch whose values are still at hand, so that dealing it to shards decodes nothing."""
+
+    def __init__(self, size: int, values: dict[str, list[Any]]) -> None:
+        packed = Batch.of_columns(size, values)
+        super().__init__(size, packed.columns, packed.children)
+        self._values = {name: values[name] for name in values.keys() & packed.columns.keys()}
+
+    def column(self, name: str) -> list[Any]:
+        is_known = name in ("id", "collection") and name in self._values
+        return self._values[name].copy() if is_known else super().column(name)
+
+    def split(self, groups: Sequence[Sequence[int]]) -> list[Batch]:
+        values = self._values.items()
+        return [
+            Batch.of_columns(len(rows), {name: _picked(each, rows) for name, each in values})
+            for rows in groups
+        ]
 
 
 class Turn:
@@ -114,10 +135,10 @@ class Turn:
         if clears:
             self._clearing.add(row)
 
-    def columns_at(self, rows: Sequence[int]) -> dict[str, list[Any]]:
+    def batch_of(self, rows: Sequence[int]) -> Batch:
         """The documents of some rows, as the flow gets them."""
         columns = self.writes.document_columns() | {"version": self.versions}
-        return {name: _picked(values, rows) for name, values in columns.items()}
+        return _Fresh(len(rows), {name: _picked(each, rows) for name, each in columns.items()})
 
     def withdraws(self, row: int) -> bool:
         """What a flow now drops must leave the stores that took its last version."""
@@ -179,8 +200,8 @@ class Turn:
         plain = _without(writes.size, set(notable))
         changes.born += _picked(versions, plain)
         rows = [*plain, *entering.values()] if entering else plain
-        rest = (_picked(writes.column(name), rows) for name in Entry._fields[1:])
-        changes.entries += zip(_picked(keys, rows), zip(_picked(versions, rows), *rest))
+        for name, column in changes.entries.items():
+            column += _picked(versions if name == "version" else writes.column(name), rows)
 
     def deliver(self) -> list[tuple[Key, tuple[Submission, int]]]:
         """Give the submissions their results. Returns the writes that have none, in order."""
@@ -218,7 +239,7 @@ def _without(size: int, rows: set[int]) -> Sequence[int]:
 
 
 def _picked(values: list[Any], rows: Sequence[int]) -> list[Any]:
-    return values if rows == range(len(values)) else list(map(values.__getitem__, rows))
+    return values if rows == range(len(values)) else [values[row] for row in rows]
 
 
 def _put(values: list[Any], rows: Sequence[int], new: Sequence[Any]) -> None:

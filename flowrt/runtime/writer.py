@@ -11,7 +11,6 @@ from operator import itemgetter
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from flowrt.batch import Batch
 from flowrt.document import Key, Outcome
 from flowrt.errors import FlowrtError, RunError
 from flowrt.routing.order import KeyOrder
@@ -177,7 +176,7 @@ class Writer:
                 turn.outcomes[row] = Outcome("failed", reason, "gateway")
             return
         try:
-            batch = Batch.of_columns(len(rows), turn.columns_at(rows))
+            batch = turn.batch_of(rows)
         except BAD_VALUE as error:
             for row in rows:
                 if len(rows) > 1:

@@ -70,8 +70,11 @@ class Database:
             return
         terms, constants = [], []
         varied: list[Sequence[Any]] = []
-        for values in columns:
-            if values[0] == values[-1] and values.count(values[0]) == size and varied:
+        are_constant = [each[0] == each[-1] and each.count(each[0]) == size for each in columns]
+        # The rows need at least one column.
+        are_constant[0] &= not all(are_constant)
+        for values, is_constant in zip(columns, are_constant):
+            if is_constant:
                 terms.append("?")
                 constants.append(values[0])
             else:

@@ -1,7 +1,6 @@
 """The single commit point: which version of each key is published, and what has failed."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -61,6 +60,9 @@ class Entry(NamedTuple):
     file: str = ""
 
 
+_COLUMNS = ("collection", "id", *Entry._fields)
+
+
 class Failure(NamedTuple):
     """A dead letter. It has no payload if the document could not be read."""
 
@@ -78,17 +80,21 @@ class Failure(NamedTuple):
     file: str = ""
 
 
-@dataclass
 class Changes:
-    """One commit. A key appears in it at most once."""
+    """One commit. A key appears in each of its lists at most once."""
 
-    # Each key with an Entry, or a plain tuple of its fields.
-    entries: list[tuple[Key, Any]] = field(default_factory=list)
-    removed: list[Key] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
-    cleared: list[Key] = field(default_factory=list)
-    born: list[int] = field(default_factory=list)
-    died: list[int] = field(default_factory=list)
+    def __init__(self, entries: Sequence[tuple[Key, Entry]] = (), born: Iterable[int] = ()) -> None:
+        rows = [key + entry for key, entry in entries]
+        # The new rows of `documents`, by column.
+        self.entries = {name: list(map(itemgetter(n), rows)) for n, name in enumerate(_COLUMNS)}
+        self.removed: list[Key] = []
+        self.failures: list[Failure] = []
+        self.cleared: list[Key] = []
+        self.born, self.died = list(born), list[int]()
+
+    def __bool__(self) -> bool:
+        lists = self.entries["id"], self.removed, self.failures, self.cleared, self.born, self.died
+        return any(lists)
 
 
 class Ledger:
@@ -149,17 +155,13 @@ class Ledger:
         self._reserved = number
 
     def publish(self, changes: Changes, first_in_flight: int | None) -> None:
-        if changes == Changes():
+        if not changes:
             return
         settled = self._used if first_in_flight is None else first_in_flight - 1
         born, died = (np.array(each, "<i8").tobytes() for each in (changes.born, changes.died))
         by_key = "WHERE collection = ? AND id = ?"
         with self.db.transaction() as db:
-            keys, entries = (list(map(itemgetter(n), changes.entries)) for n in (0, 1))
-            columns = [list(map(itemgetter(n), keys)) for n in (1, 0)]
-            columns += [list(map(itemgetter(n), entries)) for n in range(len(Entry._fields))]
-            into = f"REPLACE INTO documents (id, collection, {', '.join(Entry._fields)})"
-            self.db.insert(into, columns, _ROWS_AT_ONCE)
+            self.db.insert("REPLACE INTO documents", [*changes.entries.values()], _ROWS_AT_ONCE)
             db.executemany(f"DELETE FROM documents {by_key}", changes.removed)
             db.executemany(f"DELETE FROM failures {by_key}", changes.cleared)
             marks = ",".join("?" * len(Failure._fields))

@@ -34,7 +34,8 @@ def test_snapshots_during_random_writes(project, monkeypatch):
         state = {
             id: text for id, text in states[-1].items() if ("default", id) not in changes.removed
         }
-        states.append(state | {key[1]: sent[entry.file] for key, entry in changes.entries})
+        written = zip(changes.entries["id"], changes.entries["file"])
+        states.append(state | {id: sent[label] for id, label in written})
         publish(ledger, changes, first_in_flight)
 
     def random_write():
