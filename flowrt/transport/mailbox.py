@@ -8,7 +8,6 @@ sender that must wait for its turn, or has too much to send, uses the socket as 
 import contextlib
 import mmap
 import os
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -34,7 +33,8 @@ class Mailbox:
     @classmethod
     def create(cls) -> tuple[Self, Offer] | None:
         """The gateway's end, which waits for its turn. None where the system has no such memory."""
-        if sys.platform != "linux":
+        # Only Linux has it, and not in a Python that was built for an old glibc, such as conda's.
+        if not hasattr(os, "memfd_create"):
             return None
         with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
             # It has no name to leave behind, and takes memory only where it is written.
