@@ -15,7 +15,7 @@ from flowrt.sources.places import Found, Passed
 from flowrt.spec.model import FlowSpec
 
 # Raise it when a change to a reader alters what a file gives, so that files are read again.
-READERS_VERSION = 1
+READERS_VERSION = 2
 # A stamp starts with a hash of the file's size and time, which a move keeps.
 MOVE_BYTES = 6
 

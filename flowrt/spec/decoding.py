@@ -1,7 +1,4 @@
-"""The one rule by which bytes become text, for flow files and inputs alike.
-
-Statistical detectors are no help here: on short texts they turn "naïve" into "naīve".
-"""
+"""The one rule by which bytes become text, for flow files and inputs alike."""
 
 import codecs
 import re
@@ -11,6 +8,14 @@ from flowrt.errors import PermanentError
 
 NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding with --encoding."
 
+_CODE_PAGES = (
+    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("iso8859-2", "koi8-r", "cp866", "cp850", "mac-roman"),
+    *("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
+)
+# The confidence by which another code page must beat Windows-1252. With no such lead, a few
+# accents in a list of names are enough to turn "naïve" into "naīve".
+_LEAD = 0.035
 # Bytes that Windows-1252 lacks, or whole words of high bytes, as Cyrillic, Greek and CJK make.
 _NOT_WESTERN = re.compile(
     rb"[\x81\x8d\x8f\x90\x9d]|([\xc0-\xff])(?!\1\1)[\xa1-\xff]{4}|(?:[\x82\x83].){3}"
@@ -31,16 +36,30 @@ def text_of(data: bytes, legacy: str | None = None) -> str:
     try:
         return data.decode(encoding, "flowrt.western" if encoding.startswith("utf-8") else "strict")
     except UnicodeDecodeError as error:
-        raise PermanentError(f"byte {error.start:,} is not valid {encoding}") from None
+        reason = f"byte {error.start:,} is not valid {encoding}. {NAME_THE_ENCODING}"
+        raise PermanentError(reason) from None
 
 
 def encoding_of(data: bytes, legacy: str | None = None) -> str:
-    """Unicode is told by its form. Other text is in `legacy`, or else in Windows-1252."""
+    """Unicode is told by its form. Other text is in `legacy`, or else in the likeliest code page."""
     if is_wide(data) or data.startswith(codecs.BOM_UTF8) or _is_mostly_utf8(data):
         return detect_encoding(data)
-    if not legacy and _NOT_WESTERN.search(data):
-        raise PermanentError(f"it is not text in Unicode or Windows-1252. {NAME_THE_ENCODING}")
-    return legacy or "cp1252"
+    return legacy or _code_page(data)
+
+
+def _code_page(data: bytes) -> str:
+    import chardet
+
+    telling = b"\n".join(line for line in data.splitlines() if not line.isascii())
+    guesses = chardet.detect_all(
+        telling, ignore_threshold=True, include_encodings=_CODE_PAGES, compat_names=False
+    )
+    western = sum(each["confidence"] for each in guesses if each["encoding"] == "cp1252")
+    if (best := guesses[0]["encoding"]) and guesses[0]["confidence"] > western + _LEAD:
+        return best
+    if _NOT_WESTERN.search(data):
+        raise PermanentError(f"its encoding cannot be told. {NAME_THE_ENCODING}")
+    return "cp1252"
 
 
 def is_wide(data: bytes) -> bool:

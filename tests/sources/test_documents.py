@@ -46,14 +46,43 @@ def test_text_reads_the_same_in_each_encoding(read, encoding, text):
         assert doc.text == text
 
 
+POLISH = "Proszę przesłać zamówienie do środy, bo później będę już w Łodzi."
+RUSSIAN = "Привет, как дела? Завтра мы обсудим новый договор."
+JAPANESE = "これは日本語のテキストです。明日の会議は十時からです。"
+
+
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("Привет, как дела", "cp1251"), ("日本語のテキストです", "shift_jis")]
+    ("text", "encoding"),
+    [
+        (POLISH, "cp1250"),
+        (POLISH, "iso8859-2"),
+        ("Příští týden přijede ředitel a přiveze čerstvé zboží.", "cp1250"),
+        ("Yarın sabah İstanbul'da buluşalım, çünkü işimiz çok.", "cp1254"),
+        (RUSSIAN, "cp1251"),
+        (RUSSIAN, "koi8-r"),
+        ("Καλημέρα, η συνάντηση είναι αύριο το πρωί.", "cp1253"),
+        (JAPANESE, "shift_jis"),
+        (JAPANESE, "euc_jp"),
+        ("明天上午十点开会，请大家准时参加。", "gbk"),
+        ("내일 오전 열 시에 회의가 있습니다.", "cp949"),
+        ("Questa non è una tabella né una vista.", "cp1252"),
+        ("25°C ± 2, 3 m², ½ cup, 5 µg", "cp1252"),
+        ("Þórður Guðmundsson; Kasaï; São Paulo; Limbažu", "cp1252"),
+    ],
 )
-def test_another_code_page_is_reported_until_it_is_named(read, text, encoding):
-    [failure] = read("note.txt", text.encode(encoding))
+def test_a_code_page_is_recognised(read, text, encoding):
+    padding = "plain\n" * 50_000
+    assert read("note.txt", text.encode(encoding))[0].text == text
+    assert read("long.txt", (padding + text).encode(encoding))[0].text == padding + text
+    assert read("rows.csv", f'id,text\n1,"{text}"\n'.encode(encoding))[0].text == text
+
+
+def test_a_code_page_that_cannot_be_told_is_reported_until_it_is_named(read):
+    text = "ﾒﾓ ﾃﾞｰﾀﾌｧｲﾙ"
+    [failure] = read("note.txt", text.encode("cp932"))
     assert failure.startswith("note.txt: ") and "--encoding" in failure
-    assert read("note.txt", encoding=encoding)[0].text == text
-    assert read("unicode.txt", text, encoding=encoding)[0].text == text
+    assert read("note.txt", encoding="cp932")[0].text == text
+    assert read("unicode.txt", text, encoding="cp932")[0].text == text
 
 
 def test_front_matter_becomes_tags(read):
