@@ -15,7 +15,9 @@ from flowrt.sources.objects import BadRecord
 Convert = Callable[[Any], Any]
 
 _CODE = re.compile(r"0\d+|\+\d{7,}")
-_INTEGER = re.compile(r"-?(?:0|[1-9]\d{0,17})", re.ASCII)
+_DIGIT = re.compile(r"\d")
+# A number as Python writes it.
+_PLAIN = re.compile(r"-?(?:0|[1-9]\d{0,17})(\.\d+)?", re.ASCII)
 _NUMBERS = {
     mark: re.compile(
         rf"[-+−]?(?:0|[1-9]\d{{0,17}}|[1-9]\d{{0,2}}(?:[{group}'’ \xa0\u202f]\d{{3}}){{1,5}}|"
@@ -24,6 +26,7 @@ _NUMBERS = {
     )
     for mark, group in (".,", ",.")
 }
+_ANY_NUMBER = re.compile("|".join(each.pattern for each in _NUMBERS.values()), re.ASCII)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d.*)?")
 _LOOKS_DATED = re.compile(r"\d{1,4}[-/. ]+\w+[-/., ]+\d{1,4}|[A-Za-z]{3,9} \d{1,2},? \d{4}")
 _DAYS = (
@@ -50,23 +53,23 @@ def _bare(text: str) -> str:
     return f"-{negative[1] or negative[2]}" if negative else text
 
 
-def decimal_mark(values: Iterable[str]) -> str | None:
-    """The mark that some numbers show. `1,234` alone shows none, and `1,5` does."""
+def decimal_marks(values: Iterable[str]) -> set[str]:
+    """The marks that some numbers show. `1,234` alone shows none, and `1,5` does."""
     shown = set()
-    for value in map(_bare, values):
+    for value in (_bare(each) for each in values if not each.isdigit()):
         fitting = [mark for mark, number in _NUMBERS.items() if number.fullmatch(value)]
         if len(fitting) == 1:
             shown.update(fitting)
-    return shown.pop() if len(shown) == 1 else None
+    return shown
 
 
 def is_numeric(values: Sequence[str]) -> bool:
     """Whether all of a column's figures are amounts of one kind. `1,2` beside `1,2,3` is none."""
-    figures = [value for value in values if any(map(str.isdigit, value[:30]))]
-    figures = [value for value in figures if value.lower() not in _MISSING]
-    amounts = all(any(n.fullmatch(_bare(each)) for n in _NUMBERS.values()) for each in figures)
+    figures = [value for value in values if _DIGIT.search(value, 0, 30)]
+    if not figures or not all(map(_ANY_NUMBER.fullmatch, map(_bare, figures))):
+        return False
     signs = (found[0].strip() for each in figures for found in _CURRENCY.finditer(each))
-    return bool(figures) and amounts and len(set(signs)) <= 1
+    return len(set(signs)) <= 1
 
 
 def converter(name: str, declared: str | None, values: Sequence[str], mark: str | None) -> Convert:
@@ -107,8 +110,15 @@ def _guess(name: str, mark: str | None, numeric: bool, day: str | None, cell: An
     text = cell.strip()
     if len(text) > 40:
         return text
-    if _INTEGER.fullmatch(text):
-        return int(text)
+    if (plain := _PLAIN.fullmatch(text)) and (mark == "." or not plain[1]):
+        return float(text) if plain[1] else int(text)
+    if text[:1].isalpha() and not numeric and not day:
+        return _BOOLEANS.get(text.lower(), text)
+    return _spelled(name, mark, numeric, day, text)
+
+
+@lru_cache(1 << 14)
+def _spelled(name: str, mark: str | None, numeric: bool, day: str | None, text: str) -> Any:
     is_plain = mark == "." and "," not in text and " " not in text
     if (numeric or is_plain) and not _CODE.fullmatch(text):
         number = _number(name, mark, _bare(text) if numeric else text)

@@ -175,7 +175,7 @@ class RecordStream:
     def _ask(self, **job: Any) -> _Call:
         return _Call(self._gateway, RECORDS, [Document(parameters=self._job | job)])
 
-    def _part(self, call: _Call) -> tuple[list[bytes], int | None]:
+    def _part(self, call: _Call) -> tuple[list[list[Any]], int | None]:
         """The records, and the file's offset unless this part is its last."""
         answer = next(call.answers())
         if isinstance(answer, Outcome):
@@ -195,10 +195,10 @@ class RecordStream:
         try:
             while call:
                 yield from call.wait()
-                packed, offset = self._part(call)
-                self.parsed, self.offset = self.parsed + len(packed), offset or file.size
+                records, offset = self._part(call)
+                self.parsed, self.offset = self.parsed + len(records), offset or file.size
                 call = None if offset is None else self._ask(**job, done=self.parsed)
-                yield from map(codec.loads, packed)
+                yield from records
         finally:
             if call:
                 call.cancel()
@@ -211,7 +211,7 @@ class RecordStream:
                 continue
             call = self._ask(lines=lines, first=first)
             yield from call.wait()
-            yield from map(codec.loads, self._part(call)[0])
+            yield from self._part(call)[0]
             first += len(lines)
             if self.problem:
                 return

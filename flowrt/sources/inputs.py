@@ -11,7 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from flowrt.errors import UsageError, suggest
-from flowrt.sources.places import Folder, Place, RemotePlace, SingleFile, Stream
+from flowrt.sources.places import Folder, Place, SingleFile, Stream
+from flowrt.sources.remote_place import RemotePlace
 from flowrt.sources.search_index import SCHEMES, SearchIndex
 from flowrt.spec.schema import InputSpec
 from flowrt.spec.source import explain

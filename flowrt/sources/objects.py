@@ -4,6 +4,7 @@ Each yields a line or row number with a value, or with a BadRecord in its place.
 """
 
 import datetime
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -21,7 +22,7 @@ Numbered = Iterator[tuple[int, Any]]
 _BLOCK = 1 << 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 # orjson would round an integer this long to a float.
-_LONG_NUMBER = re.compile(r"\d{19}")
+_LONG_NUMBER, _AS_ZEROS = b"0" * 19, bytes.maketrans(b"123456789", b"0" * 9)
 
 
 class BadRecord(ValueError):
@@ -51,10 +52,9 @@ def json_lines(lines: Iterable[str | None], first: int = 1) -> Numbered:
 
 def _json_line(line: str) -> Any:
     try:
-        value = orjson.loads(line)
-        if not (_may_be_rounded(value) and _LONG_NUMBER.search(line)):
-            return value
-    except orjson.JSONDecodeError:
+        if _LONG_NUMBER not in (data := line.encode()).translate(_AS_ZEROS):
+            return orjson.loads(data)
+    except (orjson.JSONDecodeError, UnicodeEncodeError):
         pass
     try:
         return _LENIENT.decode(line)
@@ -62,10 +62,6 @@ def _json_line(line: str) -> Any:
         return BadRecord(f"invalid JSON at column {error.colno}: {error.msg}")
     except RecursionError:
         return BadRecord(TOO_DEEP)
-
-
-def _may_be_rounded(value: Any) -> bool:
-    return type(value) is dict and not {float, dict, list}.isdisjoint(map(type, value.values()))
 
 
 def json_values(stream: IO[str], alive: Alive) -> Numbered:
@@ -107,13 +103,12 @@ def parquet_objects(file: IO[bytes], alive: Alive) -> Numbered:
     import pyarrow.parquet as pq
 
     table = pq.ParquetFile(file, buffer_size=_BLOCK, pre_buffer=False)
-    number = 0
+    numbers = itertools.count(1)
     for batch in table.iter_batches(256, use_threads=False):
         alive()
         columns = [_python_values(column) for column in batch.columns]
         names = batch.schema.names
-        for values in zip(*columns):
-            number += 1
+        for values, number in zip(zip(*columns), numbers):
             yield number, dict(zip(names, values))
 
 

@@ -16,7 +16,7 @@ from flowrt.spec.decoding import encoding_of, is_utf8, is_wide, text_of
 
 Alive = Callable[[], None]
 
-_BLOCK = 1 << 20
+_FIRST_BLOCK, _BLOCK = 1 << 15, 1 << 20
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 
 
@@ -83,7 +83,8 @@ def decompressed(file: IO[bytes]) -> Any:
 
 def read_whole(file: IO[bytes], limit: int = MAX_TEXT_BYTES) -> bytes:
     blocks, size = [], 0
-    while block := file.read(_BLOCK):
+    # Most files are small, and a large buffer costs more than reading one.
+    while block := file.read(_BLOCK if size >= _FIRST_BLOCK else _FIRST_BLOCK):
         if (size := size + len(block)) > limit:
             raise too_large(limit)
         blocks.append(block)

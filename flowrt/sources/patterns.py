@@ -31,3 +31,21 @@ class Patterns:
 
     def match(self, path: str) -> bool:
         return self._regex is not None and self._regex.match(path) is not None
+
+
+class Glob:
+    """A pattern below a folder. An empty one matches everything."""
+
+    def __init__(self, pattern: str) -> None:
+        self._parts = pattern.rstrip("/").split("/")
+        # As in a shell, a folder that a glob matches is an input with all that it holds.
+        either = pattern and "|".join(map(glob_regex, (pattern, pattern.rstrip("/") + "/**")))
+        self.match = re.compile(either).match
+
+    def may_match_below(self, folder: str) -> bool:
+        for part, name in zip(self._parts, folder.split("/")):
+            if not part or "**" in part:
+                return True
+            if not re.match(glob_regex(part), name):
+                return False
+        return True

@@ -1,19 +1,16 @@
-"""The kinds of place that an input can be, and the files that each holds."""
+"""The kinds of place that an input can be, and the files that a local one holds."""
 
 import os
-import posixpath
 import re
 import stat
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
-from flowrt.errors import RunError, UsageError
 from flowrt.sources.opening import Location
-from flowrt.sources.patterns import glob_regex
+from flowrt.sources.patterns import Glob
 
 # A file that was changed this recently may change again without a new time.
 _FINE_CLOCK_NS, _COARSE_CLOCK_NS = 30_000_000, 2_100_000_000
@@ -77,7 +74,7 @@ def printable(path: str) -> str:
     return path if path.isascii() else os.fsencode(path).decode(errors="backslashreplace")
 
 
-def _unescaped(name: str) -> str:
+def unescaped(name: str) -> str:
     return re.sub(r"\\x([89a-f][0-9a-f])", lambda found: os.fsdecode(bytes.fromhex(found[1])), name)
 
 
@@ -122,24 +119,6 @@ def _local_file(relative: str, path: str) -> Found | Passed:
     return Found(relative, os.fsencode(path), found.st_size, found.st_mtime, state)
 
 
-class _Glob:
-    """A pattern below a folder. An empty one matches everything."""
-
-    def __init__(self, pattern: str) -> None:
-        self._parts = pattern.rstrip("/").split("/")
-        # As in a shell, a folder that a glob matches is an input with all that it holds.
-        either = pattern and "|".join(map(glob_regex, (pattern, pattern.rstrip("/") + "/**")))
-        self.match = re.compile(either).match
-
-    def may_match_below(self, folder: str) -> bool:
-        for part, name in zip(self._parts, folder.split("/")):
-            if not part or "**" in part:
-                return True
-            if not re.match(glob_regex(part), name):
-                return False
-        return True
-
-
 class Folder(Place):
     """A local folder, or those of its files that match a glob."""
 
@@ -148,7 +127,7 @@ class Folder(Place):
         self.address = os.path.join(re.sub(r"([*?[])", r"[\1]", root), pattern) if pattern else root
         self.name, self.root_name = printable(self.address), printable(root)
         self.is_folder, self.is_single, self.watched = not pattern, False, root
-        self._glob = _Glob(pattern)
+        self._glob = Glob(pattern)
 
     def files(self, enter: Enter) -> Listing:
         pending: list[tuple[str, str]] = [("", self._root)]
@@ -184,7 +163,7 @@ class Folder(Place):
             pending += reversed(below)
 
     def is_hollow(self, folder: str) -> bool:
-        path = os.path.join(self._root, _unescaped(folder))
+        path = os.path.join(self._root, unescaped(folder))
         for parent, folders, names in os.walk(path):
             folders[:] = [name for name in folders if not is_hidden(name)]
             names += (name for name in folders if os.path.islink(os.path.join(parent, name)))
@@ -218,91 +197,3 @@ def without_secrets(url: str) -> str:
 def redacted(message: str) -> str:
     """A message in which no URL has its secrets."""
     return re.sub(r"\S+", lambda word: without_secrets(word[0]), message)
-
-
-class RemotePlace(Place):
-    """Anything that fsspec opens: a file, a folder or a glob."""
-
-    def __init__(self, url: str) -> None:
-        from fsspec.core import url_to_fs
-
-        self.url, self.address, self.session = url, without_secrets(url), uuid.uuid4().hex
-        self.name = self.root_name = re.sub(r"(?<![:/])/+$", "", self.address)
-        self._is_glob = "*" in url.partition("::")[0]
-        try:
-            self._system, self._path = url_to_fs(url)
-            self._root = self._path.partition("*")[0].rpartition("/")[0]
-            if self._is_glob:
-                self.root_name = re.sub(r"(?<!/)/?[^/*]*\*.*?(?=::|$)", "", self.name, count=1)
-            elif self._system.info(self._path)["type"] == "directory":
-                self._root, self.is_folder = self._path.rstrip("/"), True
-        except FileNotFoundError:
-            raise UsageError(f"the input {self.address} does not exist") from None
-        except Exception as error:
-            raise UsageError(self._cannot("opened", error)) from None
-        self.is_single = not (self._is_glob or self.is_folder)
-
-    def _cannot(self, verb: str, error: Exception) -> str:
-        return f"the input {self.address} cannot be {verb}: {redacted(str(error))}"
-
-    def files(self, enter: Enter) -> Listing:
-        try:
-            self._system.invalidate_cache()
-            if self.is_single:
-                yield _remote_file("", self._path, self._system.info(self._path))
-                return
-            pattern = self._path.removeprefix(self._root).lstrip("/") if self._is_glob else ""
-            yield from self._below("", _Glob(pattern), enter)
-        except Exception as error:
-            raise RunError(self._cannot("listed", error)) from None
-
-    def _below(self, top: str, glob: _Glob, enter: Enter) -> Listing:
-        """A folder at a time: fsspec takes a subfolder that it cannot list for an empty one."""
-        pending = [top]
-        while pending:
-            relative = pending.pop()
-            path = posixpath.join(self._root or self._system.root_marker, relative)
-            try:
-                [(_, folders, files)] = self._system.walk(
-                    path.rstrip("/") or path, maxdepth=1, detail=True, on_error="raise"
-                )
-            except Exception as error:
-                if not relative:
-                    raise
-                reason = f"the folder cannot be read: {redacted(str(error))}"
-                yield Passed(printable(relative), error=reason)
-                continue
-            below = []
-            for name, info in sorted((folders | files).items()):
-                if not name or is_hidden(name):
-                    continue
-                inner = f"{relative}/{name}".lstrip("/")
-                if name in folders:
-                    if glob.may_match_below(inner) and enter(inner, info["name"]):
-                        below.append(inner)
-                elif info["type"] == "file" and glob.match(inner):
-                    yield _remote_file(printable(inner), info["name"], info)
-            pending += reversed(below)
-
-    def is_hollow(self, folder: str) -> bool:
-        listing = self._below(_unescaped(folder), _Glob(""), lambda *_: True)
-        return not any(isinstance(each, Found) for each in listing)
-
-    def uri(self, path: bytes) -> str:
-        whole = self._system.unstrip_protocol(os.fsdecode(path))
-        return without_secrets(printable(str(whole)))
-
-
-_TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modify", "date_time")
-_CONTENT_KEYS = ("ETag", "etag", "md5Hash", "Content-MD5", "CRC", "sha", "blob_id", "created")
-
-
-def _remote_file(relative: str, path: str, info: dict[str, Any]) -> Found:
-    marks = [str(info[name]) for name in (*_TIME_KEYS, *_CONTENT_KEYS) if info.get(name)]
-    when = next((info[name] for name in _TIME_KEYS if info.get(name)), None)
-    if isinstance(when, datetime):
-        when = when.replace(tzinfo=when.tzinfo or UTC).timestamp()
-    modified = when if isinstance(when, int | float) else None
-    # With no time and no checksum, only reading it tells whether it changed.
-    state = " ".join(marks) or uuid.uuid4().hex
-    return Found(relative, os.fsencode(path), info.get("size") or 0, modified, state)

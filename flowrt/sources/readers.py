@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
+import msgpack
+
 from flowrt import codec
 from flowrt.document import Document
 from flowrt.errors import FatalError, PermanentError, TransientError, UsageError, describe
@@ -15,6 +17,7 @@ from flowrt.executor import Context, Executor
 from flowrt.loading import Recipe
 from flowrt.sources import documents, opening
 from flowrt.sources.formats import MAX_FILE_BYTES, MEDIA_TYPES
+from flowrt.sources.objects import UNDECODABLE, json_lines
 from flowrt.sources.opening import Location
 from flowrt.sources.places import redacted
 
@@ -131,7 +134,7 @@ class RecordReader(Executor):
             each.closing.close()
 
     def process(self, doc: Document) -> None:
-        from flowrt.sources import objects, records
+        from flowrt.sources import records
         from flowrt.spec.schema import InputSpec
 
         job, doc.parameters = doc.parameters, {}
@@ -144,7 +147,7 @@ class RecordReader(Executor):
                     None if each is None else each.decode(errors="surrogateescape")
                     for each in job["lines"]
                 ]
-                values = objects.json_lines(lines, job["first"])
+                values = json_lines(lines, job["first"])
                 packed += map(_pack, records.from_objects(values, layout, check=False))
             else:
                 doc.parameters = self._next_part(job, layout, packed)
@@ -153,7 +156,7 @@ class RecordReader(Executor):
         except Exception as error:
             is_remote = "location" in job and bool(Location(*job["location"]).url)
             doc.parameters = {"broken": explain(error, job.get("type", "jsonl"), is_remote)}
-        doc.blob = codec.dumps(packed)
+        doc.blob = msgpack.Packer().pack_array_header(len(packed)) + b"".join(packed)
 
     def _next_part(self, job: dict[str, Any], layout: Any, packed: list[bytes]) -> dict[str, Any]:
         from flowrt.spec.schema import MAX_INPUTS_AT_ONCE
@@ -195,10 +198,8 @@ class RecordReader(Executor):
 
 
 def _pack(record: "Record") -> bytes:
-    from flowrt.sources.objects import UNDECODABLE
-
     try:
-        return codec.dumps(tuple(record))
+        return codec.dumps(record)
     except (TypeError, ValueError) as error:
         reason = UNDECODABLE if isinstance(error, UnicodeError) else str(error)
         return codec.dumps([record.line, reason, "", True, "", {}, {}])

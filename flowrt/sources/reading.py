@@ -1,52 +1,35 @@
 """Inputs as a stream of writes, in order."""
 
 import itertools
-import logging
-import posixpath
 import sys
 import uuid
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from flowrt.document import CELLS, Document, Outcome
 from flowrt.errors import UsageError
-from flowrt.runtime.gateway import Gateway
 from flowrt.runtime.planner import is_encoder
-from flowrt.runtime.waves import OTHERS
 from flowrt.runtime.writes import Write, afresh
 from flowrt.sources.fetching import RecordStream, parse_documents
 from flowrt.sources.history import History
-from flowrt.sources.inputs import Input, make_input
-from flowrt.sources.places import Passed, Stream
-from flowrt.sources.scratch import Scratch
+from flowrt.sources.inputs import Input
+from flowrt.sources.places import Stream
 from flowrt.sources.search_index import SearchIndex
-from flowrt.sources.selection import MOVE_BYTES, File, Selection
-from flowrt.spec.model import FlowSpec
-from flowrt.spec.schema import InputSpec
+from flowrt.sources.selection import File
+from flowrt.sources.survey import RunningFlow, Survey
 
-log = logging.getLogger("flowrt")
+__all__ = ["Reading", "RunningFlow"]
 
 # None stands where the source is about to wait.
 Flowing = Iterator[Write | None]
 
 
-class RunningFlow(Protocol):
-    spec: FlowSpec
-    workspace: Path
-
-    @property
-    def gateway(self) -> Gateway: ...
-    @property
-    def shape(self) -> str: ...
-
-
 class Reading:
     """Iterate it once. With a `history` and `skips`, it leaves out files that have not changed.
 
-    It first lists every input, and then parses the files in workers.
+    It first surveys every input, and then parses the files in workers.
     """
 
     def __init__(
@@ -59,32 +42,20 @@ class Reading:
         skips: bool = True,
         redo: bool = False,
     ) -> None:
-        self.inputs, self.scratch = inputs, Scratch()
-        self._flow, self._limit, self._wanted = flow, limit, wanted
-        self._past, self._history = history, history if skips and not redo else None
+        self.survey = Survey(flow, inputs, limit, history, wanted, skips and not redo)
+        self.inputs, self.scratch = inputs, self.survey.scratch
+        self._flow, self._limit = flow, limit
         self._redo = uuid.uuid4().bytes if redo else None
-        self.selections: dict[str, Selection] = {}
-        # The inputs that an earlier run has read.
-        self._read_before: set[Input] = set()
-        # By type, the files that flowrt does not read; by input, the documents it need not read.
-        self.skipped: Counter[str] = Counter()
-        self.settled: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.not_empty: set[str] = set()
-        # Ids of the files and folders that were not read whole.
-        self.doubtful: set[str] = set()
-        # Noting each record's id costs time, so it is done only where something depends on it.
-        first = inputs[0]
-        self._notes_ids = len(inputs) > 1 or first.spec.prune or not first.place.is_single
-        self._documents = self._record_bytes = self._records_read = self._bytes_read = 0
+        self._records_read = self._bytes_read = 0
         self._streams: set[RecordStream] = set()
-        self._is_listed = self._has_begun = False
+        self._has_begun = False
         self._left = sys.maxsize if limit is None else limit
-        self.turns = list(dict.fromkeys(map(self.turn_of, inputs)))
+        self.turns = list(dict.fromkeys(map(self.survey.turn_of, inputs)))
         self._unread = set(self.turns)
 
-    def turn_of(self, source: Input) -> str:
-        """Each input of the flow's own is read by itself, and all others together."""
-        return source.name if source.name in self._flow.spec.inputs else OTHERS
+    @property
+    def skipped(self) -> Counter[str]:
+        return self.survey.skipped
 
     @property
     def is_complete(self) -> bool:
@@ -96,9 +67,9 @@ class Reading:
         records, size = self._records_read, self._bytes_read
         for stream in self._streams.copy():
             records, size = records + stream.parsed, size + stream.offset
-        if not self._is_listed or (self._record_bytes and not size):
+        if not self.survey.is_listed or (self.survey.record_bytes and not size):
             return self._limit
-        total = self._documents + round(records * self._record_bytes / max(size, 1))
+        total = self.survey.documents + round(records * self.survey.record_bytes / max(size, 1))
         return min(total, self._limit or total)
 
     def __iter__(self) -> Iterator[Write]:
@@ -123,109 +94,14 @@ class Reading:
             self._left -= write is not None
             yield afresh(write, self._redo) if write and self._redo else write
 
-    # Listing
-
     def begin(self) -> None:
         if not self._has_begun:
             self._has_begun = True
-            self._list()
-            self._left -= sum(counts.total() for counts in self.settled.values())
-
-    def _queue(self, number: int, kind: str, detail: object) -> None:
-        self.scratch.push(f"work {self.turn_of(self.inputs[number])}", [number, kind, detail])
-
-    def _list(self) -> None:
-        found = 0
-        for number, source in enumerate(self.inputs):
-            if isinstance(source.place, Stream):
-                self._queue(number, "stream", None)
-                continue
-            selection = Selection(source, self._flow.spec, self._flow.shape, self._flow.workspace)
-            self.selections[source.name], file = selection, None
-            if self._past and self._past.has_read(source):
-                self._read_before.add(source)
-            for file in selection.files(self._side_table(source)):
-                if self._limit is not None and found >= self._limit:
-                    break
-                if isinstance(file, Passed):
-                    self._pass(number, selection.id_of(file.relative), file)
-                elif self._wanted(file):
-                    self._plan(number, file)
-                    found += file.holds == "document"
-            if file is None:
-                log.warning("%s has no file to read", source.name)
-        self._is_listed = not any(isinstance(each.place, Stream) for each in self.inputs)
-
-    def _pass(self, number: int, id: str, passed: Passed) -> None:
-        if passed.error:
-            self.doubtful.add(id)
-            self._queue(number, "error", [id, passed.error])
-            self._documents += 1
-        else:
-            self.skipped[passed.kind] += 1
-
-    def _plan(self, number: int, file: File) -> None:
-        source, history = self.inputs[number], self._history
-        if file.holds == "records":
-            self._plan_records(number, file)
-            return
-        if self.scratch.claim((source.spec.collection, file.id), file.id)[1] > 1:
-            # Two inputs overlap.
-            return
-        self.not_empty.add(source.name)
-        if history and (outcome := history.outcome(source, file)):
-            self.settled[source.name][outcome] += 1
-        else:
-            self._queue(number, file.holds, file)
-            self._note_arrival(source, file)
-            self._documents += 1
-
-    def _plan_records(self, number: int, file: File) -> None:
-        source, history = self.inputs[number], self._history
-        if history and self._limit is None and (counts := history.unchanged_records(source, file)):
-            self.settled[source.name].update(unchanged=counts[0] - counts[1], known=counts[1])
-            if counts[1]:
-                self._note_known(source, file, history)
-            if self._notes_ids:
-                self.scratch.claim_all(history.keys_from(source, file), file.id)
-        else:
-            self._queue(number, file.holds, file)
-            self._note_arrival(source, file)
-            self._record_bytes += file.size
-
-    def _note_arrival(self, source: Input, file: File) -> None:
-        if self._past and not self._past.was_in_place(source, file):
-            self.scratch.mark(f"arrived {source.name}", file.stamp[:MOVE_BYTES])
-
-    def _note_known(self, source: Input, file: File, history: History) -> None:
-        """A record file that is known to be damaged still deletes nothing."""
-        key = source.spec.collection, file.id
-        if history.ledger.failures_of([key]):
-            self.doubtful.add(file.id)
-            self.scratch.claim(key, file.id)
-
-    def _side_table(self, source: Input) -> Callable[[str], dict[str, Any] | None]:
-        if address := source.spec.tags_from:
-            table = make_input("", InputSpec(source=address, id_field="path", text_fields=[]))
-            selection = Selection(table, self._flow.spec, "", self._flow.workspace)
-            file = next(selection.files(lambda name: None), None)
-            if not isinstance(file, File) or file.holds != "records":
-                raise UsageError(f"{table.name} is no table or JSON file, so it cannot give tags")
-            stream = RecordStream(self._flow.gateway, table, needs_text=False)
-            for line, error, path, _, _, tags, _ in filter(None, stream.of_file(file)):
-                if error:
-                    raise UsageError(f"{table.name}:{line}: {error}")
-                path = posixpath.normpath(path.replace("\\", "/"))
-                path = path.removeprefix(source.place.root_name + "/")
-                self.scratch.set_side_tags(f"{source.name}/{path}", tags)
-            if stream.problem:
-                raise UsageError(f"{table.name}: {stream.problem.reason}")
-        return lambda name: self.scratch.side_tags(f"{source.name}/{name}")
-
-    # Parsing
+            self.survey.run()
+            self._left -= sum(counts.total() for counts in self.survey.settled.values())
 
     def _read(self, turn: str) -> Flowing:
-        for kind, run in itertools.groupby(self.scratch.queued(f"work {turn}"), lambda x: x[1]):
+        for kind, run in itertools.groupby(self.survey.work(turn), lambda x: x[1]):
             if kind == "document":
                 yield from self._parse((self.inputs[n], File(*file)) for n, _, file in run)
                 continue
@@ -286,7 +162,7 @@ class Reading:
         source = self.inputs[number]
         self._streams.add(stream := self._record_stream(source))
         records = stream.of_file(file)
-        if source in self._read_before and self._limit is None:
+        if source in self.survey.read_before and self._limit is None:
             records = self._last_of_each_id(source, file, records)
         yield from self._records(source, records, file.id, file.stamp, file.side_tags)
         self._streams.remove(stream)
@@ -295,7 +171,7 @@ class Reading:
         if problem := stream.problem:
             if stream.is_misfit and source.place.is_single:
                 raise UsageError(f"{file.id}: {problem.reason}")
-            self.doubtful.add(file.id)
+            self.survey.doubtful.add(file.id)
             yield self._unreadable(source, file.id, problem, file.stamp, file.id)
         self.scratch.push("read", [number, file, stream.parsed + bool(problem)])
 
@@ -309,7 +185,7 @@ class Reading:
         has_any = self.scratch.mark_superseded(kind, ids)
         for record in records:
             if has_any and record and self.scratch.is_marked(kind, next(positions)):
-                self.settled[source.name]["unchanged"] += 1
+                self.survey.settled[source.name]["unchanged"] += 1
             else:
                 yield record
 
@@ -319,7 +195,7 @@ class Reading:
         with open(path, "rb") if path else nullcontext(sys.stdin.buffer) as pipe:
             yield from self._records(source, stream.of_pipe(pipe.fileno()), source.name, b"", None)
         if stream.problem:
-            self.doubtful.add(source.name)
+            self.survey.doubtful.add(source.name)
             yield self._unreadable(source, source.name, stream.problem, b"", source.name)
 
     def _records(
@@ -339,17 +215,17 @@ class Reading:
             origin = f"{file}:{line}"
             if not has_id:
                 id = self._unused_id(source, file, id)
-            elif not error and self._notes_ids:
+            elif not error and self.survey.notes_ids:
                 if (first := claim((collection, id), file)[0]) != file:
                     error = f"the id {id!r} is in {first} too, and that one is kept"
             elif error:
                 # The damaged line may hold a record that is still wanted.
-                self.doubtful.add(file)
+                self.survey.doubtful.add(file)
             if error:
                 outcome = Outcome("failed", error, "read")
                 yield self._unreadable(source, origin, outcome, stamp, file)
                 continue
-            self.not_empty.add(source.name)
+            self.survey.not_empty.add(source.name)
             tags = side_tags | tags if side_tags else tags
             doc = Document(
                 id=id, collection=collection, text=text, mime_type="text/plain", tags=tags

@@ -9,6 +9,7 @@ from flowrt.document import Key
 
 _SCHEMA = """
 PRAGMA journal_mode=OFF;
+PRAGMA cache_size=-16384;
 CREATE TABLE claims (
     collection TEXT, id TEXT, file TEXT, times INTEGER, PRIMARY KEY (collection, id)
 ) WITHOUT ROWID;
@@ -16,8 +17,10 @@ CREATE TABLE side_tags (path TEXT PRIMARY KEY, tags BLOB) WITHOUT ROWID;
 CREATE TABLE marks (kind TEXT, value, PRIMARY KEY (kind, value)) WITHOUT ROWID;
 CREATE TABLE positions (position INTEGER PRIMARY KEY, id TEXT);
 CREATE TABLE queues (name TEXT, item BLOB);
+CREATE INDEX by_name ON queues (name);
 BEGIN;
 """
+_CLAIM = "INSERT OR IGNORE INTO claims VALUES (?,?,?,1)"
 _PAGE = 500
 
 
@@ -28,12 +31,14 @@ class Scratch:
 
     def claim(self, key: Key, file: str) -> tuple[str, int]:
         """The file that first gave this key, and how often the key has now been given."""
-        sql = "INSERT INTO claims VALUES (?,?,?,1) ON CONFLICT DO UPDATE SET times = times + 1 "
-        return self._db.execute(sql + "RETURNING file, times", (*key, file)).fetchone()  # type: ignore[no-any-return]
+        if self._db.execute(_CLAIM, (*key, file)).rowcount:
+            return file, 1
+        sql = "UPDATE claims SET times = times + 1 WHERE collection = ? AND id = ?"
+        first, times = self._db.execute(f"{sql} RETURNING file, times", key).fetchone()
+        return first, times
 
     def claim_all(self, keys: Iterable[Key], file: str) -> None:
-        sql = "INSERT OR IGNORE INTO claims VALUES (?,?,?,1)"
-        self._db.executemany(sql, ((*key, file) for key in keys))
+        self._db.executemany(_CLAIM, ((*key, file) for key in keys))
 
     def is_claimed(self, key: Key) -> bool:
         sql = "SELECT 1 FROM claims WHERE collection = ? AND id = ?"
@@ -73,6 +78,3 @@ class Scratch:
         while rows := self._db.execute(sql, (queue, last, _PAGE)).fetchall():
             last = rows[-1][0]
             yield from (codec.loads(item) for _, item in rows)
-
-    def close(self) -> None:
-        self._db.close()

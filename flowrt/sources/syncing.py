@@ -31,6 +31,7 @@ class Sync:
         allow_mass_delete: bool,
     ) -> None:
         self.reading = Reading(flow, inputs, limit, history, redo=redo)
+        self._survey = self.reading.survey
         self.refusals: list[str] = []
         self._history, self._allow_mass_delete = history, allow_mass_delete
         self._held_before: Counter[str] = Counter()
@@ -51,16 +52,16 @@ class Sync:
     def removals(self, turn: str) -> Iterator[Iterator[Write]]:
         if self.reading.is_complete and self._history:
             sources = enumerate(self.reading.inputs)
-            own = {number: each for number, each in sources if self.reading.turn_of(each) == turn}
+            own = {number: each for number, each in sources if self._survey.turn_of(each) == turn}
             for number, source in own.items():
                 self._find_leavers(self._history, number, source)
             yield self._removals(own)
 
     def has_known_failures(self, name: str) -> bool:
-        return name in self.reading.settled and self.reading.settled[name]["known"] > 0
+        return name in self._survey.settled and self._survey.settled[name]["known"] > 0
 
     def _find_leavers(self, history: History, number: int, source: Input) -> None:
-        scratch, lost = self.reading.scratch, 0
+        scratch, lost = self._survey.scratch, 0
         hollow = _HollowFolders(source)
         for held in self._candidates(history, source):
             key = held.collection, held.id
@@ -79,7 +80,7 @@ class Sync:
                     scratch.push(f"leaving {number}", [*key, "delete"])
                 lost += held.is_live and not has_moved
         before = max(self._held_before[source.name], lost)
-        is_replaced = lost == 1 and source.name in self.reading.not_empty
+        is_replaced = lost == 1 and source.name in self._survey.not_empty
         if 2 * lost > before and not is_replaced and not self._allow_mass_delete:
             scratch.mark("refused", source.name)
             self.refusals.append(
@@ -91,9 +92,9 @@ class Sync:
 
     def _keep_stranded(self, number: int, source: Input, hollow: "_HollowFolders") -> None:
         kept: Counter[str] = Counter()
-        for folder, *key in self.reading.scratch.queued(f"stranded {number}"):
-            if hollow.has_moved(folder):
-                self.reading.scratch.push(f"leaving {number}", [*key, "delete"])
+        for folder, *key in self._survey.scratch.queued(f"stranded {number}"):
+            if not hollow.may_be_away(folder):
+                self._survey.scratch.push(f"leaving {number}", [*key, "delete"])
             else:
                 kept[folder] += 1
         if kept:
@@ -111,7 +112,7 @@ class Sync:
         if source.place.is_single or not file.startswith(top):
             return ""
         path = file.removeprefix(top)
-        is_admitted = self.reading.selections[source.name].admits(path)
+        is_admitted = self._survey.selections[source.name].admits(path)
         return path if is_admitted and not any(map(is_hidden, path.split("/"))) else ""
 
     def _candidates(self, history: History, source: Input) -> Iterator[Held]:
@@ -127,12 +128,12 @@ class Sync:
         return _mirrors(source)
 
     def _is_doubtful(self, id: str) -> bool:
-        while id and id not in self.reading.doubtful:
+        while id and id not in self._survey.doubtful:
             id = id.rpartition("/")[0]
         return bool(id)
 
     def _removals(self, sources: dict[int, Input]) -> Iterator[Write]:
-        scratch = self.reading.scratch
+        scratch = self._survey.scratch
         for number, source in sources.items():
             if scratch.is_marked("refused", source.name):
                 continue
@@ -144,7 +145,7 @@ class Sync:
 
     def add_to(self, report: Report) -> None:
         """Count what never had to be read. Call it once nothing is in flight."""
-        for name, counts in self.reading.settled.items():
+        for name, counts in self._survey.settled.items():
             report.inputs.setdefault(name, Counter()).update(+counts)
             report.unchanged += counts["unchanged"]
             report.known += counts["known"]
@@ -163,6 +164,7 @@ class _HollowFolders:
         self._is_hollow = lru_cache(4096)(source.place.is_hollow)
         # By folder, how many more of its documents turned up elsewhere than did not.
         self._balance: Counter[str] = Counter()
+        self._lost: Counter[str] = Counter()
 
     def note(self, path: str, has_moved: bool) -> str:
         """The topmost such folder above a file that is gone, if there is one."""
@@ -170,10 +172,12 @@ class _HollowFolders:
         while (path := path.rpartition("/")[0]) and self._is_hollow(path):
             folder = path
         self._balance[folder] += 1 if has_moved else -1
+        self._lost[folder] += not has_moved
         return folder
 
-    def has_moved(self, folder: str) -> bool:
-        return self._balance[folder] >= 0
+    def may_be_away(self, folder: str) -> bool:
+        """Not if half of it has moved, or if it has only lost its last document."""
+        return self._balance[folder] < 0 and self._lost[folder] > 1
 
 
 def _mirrors(source: Input) -> bool:

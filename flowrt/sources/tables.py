@@ -111,7 +111,7 @@ def _parsed(lines: Iterable[str], delimiter: str, quoting: Any) -> Iterator[Row]
                 ),
             )
         else:
-            if any(cell and not cell.isspace() for cell in cells):
+            if any(map(str.strip, cells)):
                 yield start, cells if line[-1] in "\r\n" else Unended(cells)
 
 

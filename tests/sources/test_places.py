@@ -173,3 +173,9 @@ def test_a_refused_download_shows_and_stores_no_signature(synced):
     for failure in report.failures:
         assert failure.error.startswith("it cannot be read: 403") and "SESAME" not in failure.error
     assert not [p for p in flow.workspace.rglob("*") if p.is_file() and b"SESAME" in p.read_bytes()]
+
+
+def test_a_password_with_a_slash_is_refused_and_not_shown(passing):
+    with pytest.raises(UsageError, match="%2F") as raised:
+        passing.inputs(["memory://me:SESAME/1@store/notes"])
+    assert "SESAME" not in str(raised.value)

@@ -282,7 +282,8 @@ def test_a_subfolder_that_is_away_keeps_its_documents(synced, notes, source, mon
         return scandir(path)
 
     with synced.open(notes.with_name("second")) as flow:
-        assert flow.sync([source]).indexed == 3
+        (notes / "sub/d.md").write_text("Date.")
+        assert flow.sync([source]).indexed == 4
         with monkeypatch.context() as patch:
             patch.setattr(os, "scandir", refusing)
             report = flow.sync([source])
@@ -291,12 +292,18 @@ def test_a_subfolder_that_is_away_keeps_its_documents(synced, notes, source, mon
         for _ in ("missing", "empty"):
             with pytest.raises(RunError, match="missing or empty: sub"):
                 flow.sync([source])
-            assert len(synced.documents(flow.workspace)) == 3
+            assert len(synced.documents(flow.workspace)) == 4
             (notes / "sub/deeper").mkdir(parents=True, exist_ok=True)
         away.rename(notes / "renamed")
-        assert flow.sync([source]).deleted == 1
+        assert flow.sync([source]).deleted == 2
         shutil.rmtree(notes / "renamed")
-        assert flow.sync([source], allow_mass_delete=True).deleted == 1
+        assert flow.sync([source], allow_mass_delete=True).deleted == 2
+
+
+@pytest.mark.parametrize("gone", ["sub/c.md", "sub"])
+def test_the_last_file_of_a_subfolder_leaves_like_any_other(synced, notes, gone):
+    (notes / gone).rename(notes.with_name("away"))
+    assert synced.sync("notes").deleted == 1
 
 
 def test_a_renamed_subfolder_may_hold_records_and_an_edit(synced, notes):
@@ -308,8 +315,10 @@ def test_a_renamed_subfolder_may_hold_records_and_an_edit(synced, notes):
 
 
 def test_an_excluded_subfolder_leaves_although_it_is_missing(synced, notes):
+    synced.project.write("notes/sub/d.md", "Date.")
+    synced.sync("notes")
     shutil.rmtree(notes / "sub")
-    assert synced.sync("notes", exclude=["sub"]).deleted == 1
+    assert synced.sync("notes", exclude=["sub"]).deleted == 2
 
 
 def test_a_lost_link_under_a_glob_deletes_nothing(synced, notes):
