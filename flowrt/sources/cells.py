@@ -37,7 +37,8 @@ _DAYS = (
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _ACCOUNTING = re.compile(r"\((.+)\)|(.*\d)-")
 _CURRENCY = re.compile(r"(?:^|(?<=^[-+(]))([$€£¥₹]) ?|[ \xa0]?([$€£¥₹])$")
-_MISSING = frozenset({"n/a", "na", "nan", "null", "-", "#n/a", "#div/0!", "#value!", "#ref!"})
+_ERRORS = frozenset({"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"})
+_MISSING = frozenset({"n/a", "na", "nan", "null", "-", *map(str.lower, _ERRORS)})
 _BOOLEANS = {"true": True, "false": False}
 _DECLARED_BOOLEANS = _BOOLEANS | {"yes": True, "no": False, "1": True, "0": False}
 
@@ -65,7 +66,7 @@ def decimal_marks(values: Iterable[str]) -> set[str]:
 
 def is_numeric(values: Sequence[str]) -> bool:
     """Whether all of a column's figures are amounts of one kind. `1,2` beside `1,2,3` is none."""
-    figures = [value for value in values if _DIGIT.search(value, 0, 30)]
+    figures = [each for each in values if _DIGIT.search(each, 0, 30) and each not in _ERRORS]
     if not figures or not all(map(_ANY_NUMBER.fullmatch, map(_bare, figures))):
         return False
     signs = (found[0].strip() for each in figures for found in _CURRENCY.finditer(each))

@@ -32,8 +32,7 @@ MAX_READERS = 8
 _READER_PAUSE_SECONDS, _STREAM_PAUSE_SECONDS = 1.0, 0.05
 _FILES_PER_REQUEST, _REQUEST_BYTES = 32, 1 << 20
 _FILES_AHEAD, _BYTES_AHEAD = 256, 32 << 20
-# What a compressed file is taken to grow by.
-_GROWTH = {b".gz": 100, b".docx": 10, b".xlsx": 10, b".parquet": 10}
+_GZIP_GROWTH = 100
 
 
 def deployments(spec: FlowSpec, workspace: os.PathLike[str]) -> dict[str, Deployment]:
@@ -137,7 +136,8 @@ def _groups(files: Iterable[tuple[Input, File]]) -> Iterator[tuple[list[tuple[In
             yield group, size
             group, size = [], 0
         group.append((source, file))
-        size += file.size * _GROWTH.get(os.path.splitext(file.path)[1].lower(), 1)
+        growth = formats.FORMATS[file.type].growth if file.type in formats.FORMATS else 1
+        size += file.size * (_GZIP_GROWTH if file.path[-3:].lower() == b".gz" else growth)
     if group:
         yield group, size
 

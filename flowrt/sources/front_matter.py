@@ -37,7 +37,7 @@ def split(text: str) -> tuple[str, dict[str, Any]]:
         return text, {}
     try:
         matter = yaml.load(found[1], _Loader) if found.re is _YAML else tomllib.loads(found[1])
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError):
         matter = None
     if not isinstance(matter, dict):
         # Two rules with prose between them, or a slip: either way it stays searchable.
@@ -52,7 +52,14 @@ def _plain(value: Any, counter: Iterator[int], depth: int) -> Any:
             f"its front matter has over {_MAX_VALUES} values, or nests over {MAX_NESTING} deep"
         )
     if isinstance(value, dict):
-        return {str(name): _plain(each, counter, depth + 1) for name, each in value.items()}
+        return {_whole(str(name)): _plain(v, counter, depth + 1) for name, v in value.items()}
     if isinstance(value, list):
         return [_plain(each, counter, depth + 1) for each in value]
+    if isinstance(value, str):
+        return _whole(value)
     return str(value) if isinstance(value, int) and abs(value) >= 1 << 63 else value
+
+
+def _whole(text: str) -> str:
+    """YAML leaves an emoji that is written as two escapes in halves."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -12,7 +12,7 @@ import xxhash
 
 from flowrt.errors import PermanentError
 from flowrt.sources.formats import MAX_GROWTH, MAX_RECORD_CHARACTERS, MAX_TEXT_BYTES
-from flowrt.spec.decoding import encoding_of, is_utf8, is_wide, text_of
+from flowrt.spec.decoding import is_utf8, marked_encoding, text_of, unmarked_encoding
 
 Alive = Callable[[], None]
 
@@ -112,7 +112,9 @@ def unix_lines(text: str) -> str:
 def text_stream(file: IO[bytes], encoding: str | None, alive: Alive) -> IO[str]:
     """Bytes that do not decode become lone surrogates, so that they fail only their record."""
     file = decompressed(file)
-    encoding = encoding_of(_telling_sample(file, alive), encoding)
+    marked = marked_encoding(file.read(4))
+    file.seek(0)
+    encoding = marked or unmarked_encoding(_telling_sample(file, alive), encoding)
     file.seek(0)
     return io.TextIOWrapper(file, encoding, "surrogateescape", newline="")
 
@@ -121,8 +123,6 @@ def _telling_sample(file: IO[bytes], alive: Alive) -> bytes:
     """The first lines that are more than ASCII, which may lie deep in a large file."""
     while block := file.read(_BLOCK):
         alive()
-        if is_wide(block):
-            return block
         if not block.isascii():
             block += file.readline(_BLOCK)
             # One damaged line must not turn the rest of a UTF-8 file into Windows-1252.

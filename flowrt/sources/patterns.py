@@ -8,7 +8,8 @@ def glob_regex(pattern: str) -> str:
     from fsspec.utils import glob_translate
 
     # `**.md` is no valid glob, but its meaning is plain.
-    pattern = re.sub(r"\*\*+(?=[^/*])", "**/*", re.sub(r"(?<=[^/*])\*\*+", "*", pattern))
+    pattern = re.sub(r"(?<=[^/*])\*\*+", "*", re.sub(r"\*\*+", "**", pattern))
+    pattern = re.sub(r"\*\*(?=[^/])", "**/*", pattern)
     return str(glob_translate(pattern))
 
 

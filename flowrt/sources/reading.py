@@ -3,7 +3,6 @@
 import itertools
 import sys
 import uuid
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -44,6 +43,7 @@ class Reading:
     ) -> None:
         self.survey = Survey(flow, inputs, limit, history, wanted, skips and not redo)
         self.inputs, self.scratch = inputs, self.survey.scratch
+        self.skipped, self.settled = self.survey.skipped, self.survey.settled
         self._flow, self._limit = flow, limit
         self._redo = uuid.uuid4().bytes if redo else None
         self._records_read = self._bytes_read = 0
@@ -52,10 +52,6 @@ class Reading:
         self._left = sys.maxsize if limit is None else limit
         self.turns = list(dict.fromkeys(map(self.survey.turn_of, inputs)))
         self._unread = set(self.turns)
-
-    @property
-    def skipped(self) -> Counter[str]:
-        return self.survey.skipped
 
     @property
     def is_complete(self) -> bool:
@@ -98,7 +94,7 @@ class Reading:
         if not self._has_begun:
             self._has_begun = True
             self.survey.run()
-            self._left -= sum(counts.total() for counts in self.survey.settled.values())
+            self._left -= sum(counts.total() for counts in self.settled.values())
 
     def _read(self, turn: str) -> Flowing:
         for kind, run in itertools.groupby(self.survey.work(turn), lambda x: x[1]):
@@ -185,7 +181,7 @@ class Reading:
         has_any = self.scratch.mark_superseded(kind, ids)
         for record in records:
             if has_any and record and self.scratch.is_marked(kind, next(positions)):
-                self.survey.settled[source.name]["unchanged"] += 1
+                self.settled[source.name]["unchanged"] += 1
             else:
                 yield record
 

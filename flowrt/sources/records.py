@@ -8,6 +8,7 @@ from typing import IO, Any, TypeVar
 
 from flowrt.errors import UsageError, suggest
 from flowrt.sources import cells, objects, opening, tables
+from flowrt.sources.formats import FORMATS, Format
 from flowrt.sources.layout import Layout, Record, check_nesting
 from flowrt.sources.objects import BadRecord, Numbered
 from flowrt.sources.tables import Row, fold
@@ -23,23 +24,47 @@ _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1000, 4 << 20
 def read_records(
     file: IO[bytes], type: str, layout: Layout, alive: opening.Alive
 ) -> Iterator[Record]:
-    spec = layout.spec
-    if type == "xlsx":
-        return _workbook(tables.sheets(file, alive), layout)
-    if type == "parquet":
-        return from_objects(objects.parquet_objects(file, alive), layout)
-    stream = opening.text_stream(file, spec.encoding, alive)
-    is_list = type in ("jsonl", "ndjson") and re.match(r"\s*\[\s*\{", stream.read(200))
+    records: Iterator[Record] = Format.load(FORMATS[type].records)(file, layout, alive)
+    return records
+
+
+def xlsx(file: IO[bytes], layout: Layout, alive: opening.Alive) -> Iterator[Record]:
+    return _workbook(tables.sheets(file, alive), layout)
+
+
+def parquet(file: IO[bytes], layout: Layout, alive: opening.Alive) -> Iterator[Record]:
+    return from_objects(objects.parquet_objects(file, alive), layout)
+
+
+def json(file: IO[bytes], layout: Layout, alive: opening.Alive) -> Iterator[Record]:
+    return _json_values(opening.text_stream(file, layout.spec.encoding, alive), layout, alive)
+
+
+def json_lines(file: IO[bytes], layout: Layout, alive: opening.Alive) -> Iterator[Record]:
+    stream = opening.text_stream(file, layout.spec.encoding, alive)
+    is_list = re.match(r"\s*\[\s*\{", stream.read(200))
     stream.seek(0)
-    if type == "json" or is_list:
-        return from_objects(_unwrapped(objects.json_values(stream, alive), layout), layout)
-    lines = opening.bounded_lines(stream, alive)
-    if type in ("jsonl", "ndjson"):
-        return from_objects(objects.json_lines(lines), layout)
-    usual = "\t" if type == "tsv" else ","
+    if is_list:
+        return _json_values(stream, layout, alive)
+    return from_objects(objects.json_lines(opening.bounded_lines(stream, alive)), layout)
+
+
+def _json_values(stream: IO[str], layout: Layout, alive: opening.Alive) -> Iterator[Record]:
+    return from_objects(_unwrapped(objects.json_values(stream, alive), layout), layout)
+
+
+def csv(
+    file: IO[bytes], layout: Layout, alive: opening.Alive, usual: str = ","
+) -> Iterator[Record]:
+    spec = layout.spec
+    lines = opening.bounded_lines(opening.text_stream(file, spec.encoding, alive), alive)
     delimiter, rows = tables.csv_rows(lines, spec.delimiter, usual, len(spec.columns or ()))
     # Where cells are split by semicolons, a comma may well be the decimal mark.
     return _table(rows, layout, None if delimiter == ";" else ".")
+
+
+def tsv(file: IO[bytes], layout: Layout, alive: opening.Alive) -> Iterator[Record]:
+    return csv(file, layout, alive, "\t")
 
 
 def _sampled(items: Iterator[T]) -> list[T]:
@@ -103,9 +128,9 @@ def _until_broken(values: Iterator[T], errors: list[Exception]) -> Iterator[T]:
 
 
 def _texts(values: Iterable[Any]) -> list[str]:
-    """The distinct ones."""
-    stripped = (value.strip() for value in values if isinstance(value, str))
-    return list(filter(None, dict.fromkeys(stripped)))
+    """The distinct ones. A 0 stands for a workbook's own numbers, which show no decimal mark."""
+    texts = (v.strip() if type(v) is str else "0" for v in values if type(v) in (str, int, float))
+    return list(filter(None, dict.fromkeys(texts)))
 
 
 def _workbook(sheets: Mapping[str, Iterator[Row]], layout: Layout) -> Iterator[Record]:

@@ -13,9 +13,9 @@ _CODE_PAGES = (
     *("iso8859-2", "koi8-r", "cp866", "cp850", "mac-roman"),
     *("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
 )
-# The confidence by which another code page must beat Windows-1252. With no such lead, a few
-# accents in a list of names are enough to turn "naïve" into "naīve".
-_LEAD = 0.035
+# The confidence by which another code page must beat Windows-1252, for a text with one, two or
+# more different bytes beyond ASCII. With no such lead, "naïve" turns into "naīve" and "è" into "č".
+_LEADS = (0.2, 0.08, 0.045, 0.03, 0.02)
 # Bytes that Windows-1252 lacks, or whole words of high bytes, as Cyrillic, Greek and CJK make.
 _NOT_WESTERN = re.compile(
     rb"[\x81\x8d\x8f\x90\x9d]|([\xc0-\xff])(?!\1\1)[\xa1-\xff]{4}|(?:[\x82\x83].){3}"
@@ -32,7 +32,7 @@ codecs.register_error("flowrt.western", _as_western)
 
 def text_of(data: bytes, legacy: str | None = None) -> str:
     """A stray byte in UTF-8 was most likely pasted from Windows-1252, and is read as that."""
-    encoding = encoding_of(data, legacy)
+    encoding = marked_encoding(data) or unmarked_encoding(data, legacy)
     try:
         return data.decode(encoding, "flowrt.western" if encoding.startswith("utf-8") else "strict")
     except UnicodeDecodeError as error:
@@ -40,11 +40,14 @@ def text_of(data: bytes, legacy: str | None = None) -> str:
         raise PermanentError(reason) from None
 
 
-def encoding_of(data: bytes, legacy: str | None = None) -> str:
-    """Unicode is told by its form. Other text is in `legacy`, or else in the likeliest code page."""
-    if is_wide(data) or data.startswith(codecs.BOM_UTF8) or _is_mostly_utf8(data):
-        return detect_encoding(data)
-    return legacy or _code_page(data)
+def marked_encoding(start: bytes) -> str | None:
+    """What a file's first four bytes show, by a byte-order mark or by their zeros."""
+    return None if (found := detect_encoding(start)) == "utf-8" else found
+
+
+def unmarked_encoding(data: bytes, legacy: str | None) -> str:
+    """UTF-8 is told by its form. Other text is in `legacy`, or else in the likeliest code page."""
+    return "utf-8" if _is_mostly_utf8(data) else legacy or _code_page(data)
 
 
 def _code_page(data: bytes) -> str:
@@ -55,16 +58,12 @@ def _code_page(data: bytes) -> str:
         telling, ignore_threshold=True, include_encodings=_CODE_PAGES, compat_names=False
     )
     western = sum(each["confidence"] for each in guesses if each["encoding"] == "cp1252")
-    if (best := guesses[0]["encoding"]) and guesses[0]["confidence"] > western + _LEAD:
+    lead = _LEADS[: sum(byte in telling for byte in range(128, 256))][-1]
+    if (best := guesses[0]["encoding"]) and guesses[0]["confidence"] > western + lead:
         return best
     if _NOT_WESTERN.search(data):
         raise PermanentError(f"its encoding cannot be told. {NAME_THE_ENCODING}")
     return "cp1252"
-
-
-def is_wide(data: bytes) -> bool:
-    """Whether it is UTF-16 or UTF-32."""
-    return not detect_encoding(data).startswith("utf-8")
 
 
 def _is_mostly_utf8(data: bytes) -> bool:

@@ -8,6 +8,8 @@ import pptx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pptx.chart.data import CategoryChartData
+from pptx.enum.chart import XL_CHART_TYPE
 
 from flowrt.sources.formats import MAX_TEXT_BYTES
 
@@ -78,11 +80,11 @@ def test_a_code_page_is_recognised(read, text, encoding):
 
 
 def test_a_code_page_that_cannot_be_told_is_reported_until_it_is_named(read):
-    text = "ﾒﾓ ﾃﾞｰﾀﾌｧｲﾙ"
-    [failure] = read("note.txt", text.encode("cp932"))
+    text = "ЖКХЦЩ"
+    [failure] = read("note.txt", text.encode("cp1251"))
     assert failure.startswith("note.txt: ") and "--encoding" in failure
-    assert read("note.txt", encoding="cp932")[0].text == text
-    assert read("unicode.txt", text, encoding="cp932")[0].text == text
+    assert read("note.txt", encoding="cp1251")[0].text == text
+    assert read("unicode.txt", text, encoding="cp1251")[0].text == text
 
 
 def test_front_matter_becomes_tags(read):
@@ -210,3 +212,21 @@ def test_a_stray_byte_does_not_garble_utf8(read, bom):
 def test_xhtml_closes_its_self_closed_elements(read, tag, name, start):
     [doc] = read(name, f"{start}<html><head>{tag}</head><body>Ash<br/>Elm</body></html>")
     assert doc.text == "Ash\nElm"
+
+
+def test_terminal_colours_do_not_stick_to_words(read):
+    assert read("a.log", "\x1b[1;31mERROR\x1b[0m disk full")[0].text == "ERROR disk full"
+
+
+def test_an_escaped_emoji_in_front_matter_is_whole(read):
+    assert read("a.md", '---\nmood: "\\ud83d\\ude00"\n---\nx')[0].tags["mood"] == "😀"
+
+
+def test_the_title_of_a_chart_is_read(read):
+    slides, data = pptx.Presentation(), CategoryChartData()
+    data.categories = ["Ash"]
+    data.add_series("Height", [3])
+    shapes = slides.slides.add_slide(slides.slide_layouts[6]).shapes
+    chart = shapes.add_chart(XL_CHART_TYPE.PIE, 0, 0, 9, 9, data).chart
+    chart.chart_title.text_frame.text = "Trees by height"
+    assert read("a.pptx", saved(slides))[0].text.strip() == "Trees by height"

@@ -63,7 +63,9 @@ def test_any_json(text, type, types):
 @given(st.binary(max_size=40), st.sampled_from([b"", b"\xff\xfe", b"\xef\xbb\xbf", b"text\n"]))
 def test_any_bytes(content, start):
     for type in ("csv", "json", "jsonl"):
-        check_records(start + content, type, {})
+        # UTF-16 that is cut within a character is reported as a damaged file.
+        with contextlib.suppress(UnicodeDecodeError):
+            check_records(start + content, type, {})
     with contextlib.suppress(PermanentError):
         codec.dumps(documents.parse(io.BytesIO(start + content), "html", None, lambda: None))
 

@@ -253,3 +253,17 @@ def test_a_formula_with_no_value_is_reported(read, tmp_path):
     assert (first.tags, last.tags) == ({}, {"total": 3})
     for said in (failure, *read("in")):
         assert "C3" in said and "recalculate and save" in said
+
+
+@pytest.mark.parametrize("gap", ["n/a", "#DIV/0!"])
+def test_a_gap_among_numbers_is_null(read, tmp_path, gap):
+    book = openpyxl.Workbook()
+    for row in (["text", "n"], ["ash", 1234.5], ["elm", gap]):
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    for docs in (read("a.xlsx"), read("a.csv", f'text,n\nash,"1,234.5"\nelm,{gap}\n')):
+        assert [doc.tags["n"] for doc in docs] == [1234.5, None]
+
+
+def test_a_zero_byte_in_a_row_does_not_make_the_file_utf16(read):
+    assert [doc.text for doc in read("a.csv", "n,text\n1\0,café\n")] == ["café"]
