@@ -54,7 +54,7 @@ def pack_vectors(values: Sequence[Any] | NDArray[np.float32]) -> bytes:
 
 
 def is_matrix(name: str, data: codec.Buffer) -> bool:
-    return name == "embedding" and data[0] == 1
+    return name == "embedding" and data[:4] == _MATRIX
 
 
 def matrix_in(data: codec.Buffer | bytearray, size: int) -> NDArray[np.float32]:

@@ -74,10 +74,11 @@ def _flatten(batch: Batch, frames: list[codec.Buffer]) -> list[Any]:
 
 def _rebuild(flat: list[Any], frames: Sequence[codec.Buffer]) -> Batch:
     size, columns, children = flat
-    if len(frames) > 1:
-        for name, data in columns.items():
-            if type(data) is int:
-                columns[name] = frames[data]
+    if type(size) is not int:
+        raise ValueError("a batch has no size")
+    for name, data in columns.items():
+        if type(data) is not bytes:
+            columns[name] = frames[data]
     for name, child in children.items():
         children[name] = _rebuild(child, frames)
     return Batch(size, columns, children)
