@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain, pairwise, repeat
 from operator import contains, is_
 from typing import Any
 
 from flowrt import codec
-from flowrt.columns import checked, is_matrix, matrix_in, pack_vectors, require, unpack
+from flowrt.columns import checked, is_matrix, matrix_in, pack_vectors, require, rows_in, unpack
 from flowrt.document import FIELDS, MUTABLE, Document
 
 NESTED = ("chunks", "matches")
@@ -74,7 +73,8 @@ class Batch:
         self._check_size()
         docs: list[Document] = []
         source = Unpacked(self, dicts := [])
-        for doc in map(_new, repeat(Document, self.size)):
+        for _ in range(self.size):
+            doc = _new(Document)
             doc._columns = source
             docs.append(doc)
             dicts.append(doc.__dict__)
@@ -145,16 +145,16 @@ class Batch:
                 return list(map(type(empty).copy, repeat(empty, self.size)))
             return [empty] * self.size
         if name in NESTED:
-            docs = self.children[name].documents()
-            return [docs[start:end] for start, end in self._spans(name)]
+            spans, docs = self._spans(name), self.children[name].documents()
+            return [docs[start:end] for start, end in spans]
         return unpack(name, self.columns[name], self.size)
 
     def _spans(self, name: str) -> Iterable[tuple[int, int]]:
         """Where each document's children start and end."""
-        counts, child = unpack(name, self.columns[name], self.size), self.children[name]
+        counts, child = unpack(name, self.columns[name], self.size), self.children.get(name)
+        if child is None or sum(counts) != child.size or min(counts) < 0:
+            raise ValueError(f"a damaged batch: `{name}` does not count its documents")
         child._check_size()
-        if sum(counts) != child.size or min(counts) < 0:
-            raise ValueError(f"a damaged batch: `{name}` does not count {child.size} documents")
         return pairwise(accumulate(counts, initial=0))
 
     def has_embeddings(self) -> bool:
@@ -185,12 +185,14 @@ class Unpacked:
         if name in self.values:
             return
         batch, vectors = self.batch, None
-        if name in batch.columns and is_matrix(name, batch.columns[name]):
+        if name == "embedding" and is_matrix(name, batch.columns.get(name, b"")):
             vectors = bytearray(batch.columns[name])
-            values = list(matrix_in(vectors, batch.size))
+            values = rows_in(vectors, batch.size)
         else:
             values = batch.column(name)
-        deque(map(dict.setdefault, self.dicts, repeat(name), values), 0)
+        for fields, value in zip(self.dicts, values):
+            if name not in fields:
+                fields[name] = value
         # Last, because an executor's other threads may be reading the same field.
         self.values[name] = values, vectors
 
@@ -238,11 +240,13 @@ class Unpacked:
 
 def columns_of(docs: Sequence[Document]) -> dict[str, list[Any]]:
     """Every document's value of each field that any has. Unset ones share one empty value."""
-    for source in {doc._columns for doc in docs}:
-        if type(source) is Unpacked:
+    dicts, loaded = [], set()
+    for doc in docs:
+        dicts.append(doc.__dict__)
+        if type(source := doc._columns) is Unpacked and source not in loaded:
             for name in source.batch.columns:
                 source.load(name)
-    dicts = [doc.__dict__ for doc in docs]
+            loaded.add(source)
     return {name: _values(name, dicts) for name in _NO_NAMES.union(*dicts) if name != "outcome"}
 
 
@@ -270,7 +274,7 @@ def _put(
         return
     if name in NESTED:
         nested = list(chain.from_iterable(values))
-        require(name, set(map(type, nested)), (Document,), "a list of Documents")
+        require(name, nested, (Document,), "a list of Documents")
         children[name] = Batch.of(nested)
         values = list(map(len, values))
     columns[name] = pack_vectors(values) if name == "embedding" else codec.dumps(values)

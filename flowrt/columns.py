@@ -1,6 +1,7 @@
 """One field of many documents as one buffer: a matrix for vectors, else a MessagePack list."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,6 @@ from flowrt.errors import suggest
 # The first four bytes of an `embedding` column tell one matrix from a ragged list.
 _MATRIX, _RAGGED = b"\1\0\0\0", bytes(4)
 _FLOAT32 = np.dtype(np.float32)
-_KINDS = {name: {type(empty)} for name, empty in FIELDS.items()}
 _NEAR: dict[str, tuple[type, ...]] = {"score": (int, np.number), "id": (int,)}
 
 
@@ -21,20 +21,25 @@ def checked(name: str, values: list[Any]) -> list[Any] | None:
     """The values in their field's type, or None if they are all empty."""
     if name not in FIELDS:
         raise AttributeError(f"a Document has no field `{name}`. {suggest(name, FIELDS)}")
-    empty, kinds = FIELDS[name], set(map(type, values))
+    empty = FIELDS[name]
     if empty is None:
         if name == "blob":
-            require(name, kinds, (bytes, bytearray, memoryview, np.ndarray), "bytes or an array")
-        return None if kinds <= _KINDS[name] else values
-    if kinds != _KINDS[name]:
-        kind = type(empty)
-        require(name, kinds, (kind, *_NEAR.get(name, ())), f"a {kind.__name__}")
-        values = [empty if value is None else kind(value) for value in values]
+            require(name, values, (bytes, bytearray, memoryview, np.ndarray), "bytes or an array")
+        for value in values:
+            if value is not None:
+                return values
+        return None
+    kind = type(empty)
+    for value in values:
+        if type(value) is not kind:
+            require(name, values, (kind, *_NEAR.get(name, ())), f"a {kind.__name__}")
+            values = [empty if each is None else kind(each) for each in values]
+            break
     return values if values and (values[0] != empty or values.count(empty) < len(values)) else None
 
 
-def require(name: str, kinds: set[type], allowed: tuple[type, ...], wanted: str) -> None:
-    for kind in kinds:
+def require(name: str, values: list[Any], allowed: tuple[type, ...], wanted: str) -> None:
+    for kind in set(map(type, values)):
         if kind is not type(None) and not issubclass(kind, allowed):
             raise TypeError(f"`{name}` must be {wanted}, but it holds a {kind.__name__}")
 
@@ -59,16 +64,23 @@ def is_matrix(name: str, data: codec.Buffer) -> bool:
 
 def matrix_in(data: codec.Buffer | bytearray, size: int) -> NDArray[np.float32]:
     """A view, which can be changed if `data` can."""
-    width, rest = divmod(len(data) - 4, 4 * size)
+    width, rest = divmod(len(data) - 4, 4 * size) if size else (0, 0)
     if rest or width < 1:
         raise ValueError(f"a damaged batch: {len(data)} bytes are not {size} vectors")
     return np.ndarray((size, width), _FLOAT32, data, 4)
 
 
+def rows_in(data: bytearray, size: int) -> list[Any]:
+    # An array's own iterator ends with an exception, which costs as much as ten rows.
+    return list(islice(matrix_in(data, size), size))
+
+
 def unpack(name: str, data: codec.Buffer, size: int) -> list[Any]:
-    if is_matrix(name, data):
-        return list(matrix_in(bytearray(data), size))
-    values = codec.loads(data[4:] if name == "embedding" else data)
+    if name == "embedding":
+        if is_matrix(name, data):
+            return rows_in(bytearray(data), size)
+        data = data[4:]
+    values = codec.loads(data)
     if type(values) is not list or len(values) != size:
         raise ValueError(f"a damaged batch: `{name}` does not hold {size} values")
     return values

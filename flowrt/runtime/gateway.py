@@ -1,11 +1,13 @@
 """The gateway loop: it feeds the routing core, and carries out what the core asks."""
 
+import contextlib
 import logging
 import socket
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
@@ -73,6 +75,7 @@ class Gateway:
         launcher.attach(self._end.socket)
         self._inbox: deque[ev.Event] = deque()
         self._orders: deque[ev.Instruction] = deque()
+        self._yielding: deque[SimpleQueue[None]] = deque()
         self._bell, self._bell_pull = socket.socketpair()
         self._bell_pull.setblocking(False)
         self._lock = threading.Lock()
@@ -90,6 +93,18 @@ class Gateway:
         if not self._post(ev.Submit(request)):
             request.error = self.core.error
             request.on_finish(request)
+
+    def submit_and_yield(self, request: Request) -> None:
+        """Submit, then leave the interpreter to the gateway until it has nothing to do.
+
+        Each socket call lets go of the interpreter lock, and a busy caller then keeps it for
+        milliseconds, while workers wait for their next task.
+        """
+        idle: SimpleQueue[None] = SimpleQueue()
+        self._yielding.append(idle)
+        self.submit(request)
+        with contextlib.suppress(Empty):
+            idle.get(timeout=TICK_SECONDS / 2)
 
     def cancel(self, request: Request) -> None:
         self._post(ev.Cancel(request))
@@ -133,6 +148,8 @@ class Gateway:
     def _run(self) -> None:
         try:
             while not self._stopping:
+                while self._yielding and not _poll(self._sources, 0):
+                    self._yielding.popleft().put(None)
                 self._turn(_TICK_MS if self.core.needs_ticks else -1)
             self._handle(ev.Halt(RunError("the flow is closed")))
             self._stop_workers()

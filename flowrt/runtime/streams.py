@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from queue import SimpleQueue
+from time import monotonic
 from typing import TypeVar
 
 from flowrt.batch import Batch
@@ -15,6 +16,8 @@ T = TypeVar("T")
 
 # Until a reply shows how much a flow inflates its input, assume the worst that is common.
 _ASSUMED_GROWTH = 100.0
+# How long a caller that never has to wait may keep the gateway's thread from running.
+_TURN_SECONDS = 0.0015
 
 
 def in_requests(
@@ -47,6 +50,7 @@ class OrderedStream:
         self._pending: deque[tuple[Request, int]] = deque()
         self._replies: SimpleQueue[Request] = SimpleQueue()
         self._finished: set[Request] = set()
+        self._turn_ends = monotonic() + _TURN_SECONDS
 
     def request_bytes(self) -> float:
         """The input that makes a request fill a quarter of the budget once it has grown."""
@@ -72,7 +76,11 @@ class OrderedStream:
             self._window.take(charge)
             request = Request(self._plan, batch, self._replies.put, self._trace)
             self._pending.append((request, charge))
-            self._gateway.submit(request)
+            if monotonic() < self._turn_ends:
+                self._gateway.submit(request)
+            else:
+                self._gateway.submit_and_yield(request)
+                self._turn_ends = monotonic() + _TURN_SECONDS
             while self._pending and (not self._window.admits() or self._first_is_finished()):
                 yield self._take()
 
@@ -89,7 +97,10 @@ class OrderedStream:
         request, charge = self._pending[0]
         # The gateway finishes every request: by reply, by deadline or with its own error.
         while request not in self._finished:
+            waits = self._replies.empty()
             self._finished.add(self._replies.get())
+            if waits:
+                self._turn_ends = monotonic() + _TURN_SECONDS
         self._finished.remove(request)
         self._pending.popleft()
         self._window.release(charge)

@@ -25,6 +25,11 @@ DOCS = [
 WRONG = [None, -1, 0, 1, 4, 2**31, 2**63, 1.5, "x", b"", b"\1", b"\xdd\x7f\xff\xff\xff", [], {}]
 
 
+def in_order(batch):
+    children = {name: in_order(child) for name, child in sorted(batch.children.items())}
+    return Batch(batch.size, dict(sorted(batch.columns.items())), children)
+
+
 def read_all(wire):
     for batch in filter(None, frames.decode(wire)[1]):
         assert len([doc.copy() for doc in everyone(batch.documents())]) >= batch.size
@@ -52,7 +57,7 @@ def with_a_wrong_value(rng, value):
 
 
 def test_damage_is_refused_in_little_memory():
-    whole, refused = frames.encode([frames.TASK], [Batch.of(DOCS)]), 0
+    whole, refused = frames.encode([frames.TASK], [in_order(Batch.of(DOCS))]), 0
     read_all(whole)
     tracemalloc.start()
     try:
@@ -65,7 +70,7 @@ def test_damage_is_refused_in_little_memory():
                 wire[at] = with_wrong_bytes(rng, wire[at])
             try:
                 read_all(wire)
-            except (ValueError, TypeError, KeyError, AttributeError):
+            except (ValueError, TypeError, AttributeError):
                 refused += 1
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:

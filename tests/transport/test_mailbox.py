@@ -1,10 +1,11 @@
 import contextlib
+import os
 import random
 
 import psutil
 import pytest
 
-from flowrt import Document
+from flowrt import Document, Flow
 from flowrt.batch import Batch
 from flowrt.transport import frames
 from flowrt.transport.mailbox import CAPACITY, Mailbox
@@ -61,3 +62,16 @@ def test_a_forgotten_mailbox_leaves_no_file_open(tmp_path_factory):
             gateway.offer_mailbox(worker)
             gateway.forget(worker)
         assert psutil.Process().num_fds() <= before
+
+
+def test_a_flow_runs_where_python_has_no_shared_memory(project, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    (project.folder / "flip.py").write_text(
+        "from flowrt import Executor\n"
+        "class Flip(Executor):\n"
+        "    def process(self, doc): doc.blob = doc.blob[::-1]\n"
+    )
+    (project.folder / "flip.yml").write_text("pods: [{uses: 'flip.py:Flip'}]")
+    blob = random.Random(1).randbytes(100_000)
+    with Flow.load(project.folder / "flip.yml") as flow:
+        assert [doc.blob for doc in flow.map([Document(blob=blob)])] == [blob[::-1]]
