@@ -41,12 +41,18 @@ class MappedArrays(Arrays):
         if verify and xxhash.xxh3_64_intdigest(data[:end]) != checksum:
             raise ValueError("its checksum is wrong")
 
-    def read(self, name: str, starts: list[int], counts: list[int]) -> NDArray[Any]:
-        """Runs of a matrix's rows. Unlike the mapping, this leaves none of them resident."""
-        matrix, file, offset = self[name], self._file, self._offsets[name]
-        size = matrix.strides[0]
-        runs = [os.pread(file, n * size, offset + at * size) for at, n in zip(starts, counts)]
-        return np.frombuffer(b"".join(runs), matrix.dtype).reshape(-1, matrix.shape[1])
+    def read(self, name: str, starts: list[int], count: int) -> NDArray[Any]:
+        """Runs of `count` rows. Unlike the mapping, this leaves none of them resident."""
+        array, file, offset = self[name], self._file, self._offsets[name]
+        size = array.strides[0]
+        runs = [os.pread(file, count * size, offset + at * size) for at in starts]
+        return np.ndarray((len(starts) * count, *array.shape[1:]), array.dtype, b"".join(runs))
+
+
+def read_span(arrays: Arrays, name: str, start: int, end: int) -> NDArray[Any]:
+    if isinstance(arrays, MappedArrays):
+        return arrays.read(name, [start], end - start)
+    return arrays[name][start:end]
 
 
 class Strings:

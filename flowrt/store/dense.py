@@ -165,11 +165,12 @@ def nearest(view: View, query: Vector, metric: Metric, depth: int, shards: int =
     depth = depth if is_exact else _share(depth, shards)
     probe = Probe(query, by_distance=metric != "dot")
     scans = [_Scan(part, probe, metric, resident) for part in view if part.vectors]
+    passing = sum([part.vectors for part in view])
     for scan in scans:
         if is_exact or not scan.segment.has_codes:
             scan.score_all()
         else:
-            scan.propose(192 + 8 * depth)
+            scan.propose(128 + int(8 * depth * min(1, 2 * scan.part.vectors / passing)))
 
     def floor() -> float:
         return floor_of([scan.by_document()[1] for scan in scans], depth)

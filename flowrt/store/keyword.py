@@ -25,8 +25,8 @@ def statistics(view: View, clauses: Sequence[Clause]) -> list[int]:
     for part in view:
         counts[0] += part.documents
         counts[1] += part.tokens
-        for index, (documents, _, _) in enumerate(part.segment.postings.find(phrases), 2):
-            live = len(documents) if part.is_whole else np.count_nonzero(part.mask[documents])
+        for index, found in enumerate(part.segment.postings.find(phrases), 2):
+            live = found.holders if part.is_whole else np.count_nonzero(part.mask[found.documents])
             counts[index] += int(live)
     return counts
 
@@ -68,7 +68,7 @@ class _Match:
     def hits(self, mean_length: float) -> Hits:
         rows = np.concatenate([each.documents for each in self.found], dtype=np.intp)
         counts = np.concatenate([each.counts for each in self.found])
-        weights = np.repeat(self.weights, [len(each.counts) for each in self.found])
+        weights = np.array(self.weights).repeat([each.holders for each in self.found])
         lengths = self.segment.postings.lengths.take(rows)
         norms = lengths * np.float32(K1 * B / mean_length) + np.float32(K1 * (1 - B))
         size = len(self.part.mask)
@@ -76,7 +76,7 @@ class _Match:
         allowed = (scores > 0) & self.part.mask
         for index in self.required:
             allowed &= np.bincount(self.found[index].documents, minlength=size) > 0
-        documents = np.flatnonzero(allowed)
+        documents = allowed.nonzero()[0]
         exactness = self.exactness if self.shares else None
         return Hits(self.segment, documents, scores[documents] * (K1 + 1), self.passages, exactness)
 
@@ -97,7 +97,7 @@ class _Match:
         bounds = segment.token_starts[np.array([chunks, chunks + 1])].astype(np.uint32)
         scores = np.zeros(len(chunks))
         for each, weight in zip(self.found, self.weights):
-            if len(each.positions):
+            if each.holders:
                 places = each.positions.searchsorted(bounds)
                 times = places[1] - places[0]
                 scores += weight * (K1 + 1) * times / (times + K1)

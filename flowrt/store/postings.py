@@ -1,25 +1,49 @@
 """The keyword index of a segment: for each term, its documents, counts and positions."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flowrt.store.arrays import Arrays
+from flowrt.store.arrays import Arrays, read_span
 from flowrt.store.sorting import Block, in_order
 from flowrt.store.spool import Rows, Scratch
 from flowrt.store.timeline import Mask, Numbers
 
 Terms = NDArray[np.uint64]
+Positions = NDArray[np.uint32]
 
 
-class Occurrences(NamedTuple):
+class Occurrences:
     """The documents that have a word or phrase, how often, and where among all tokens it starts."""
 
-    documents: NDArray[np.int32]
-    counts: NDArray[np.float32]
-    positions: NDArray[np.uint32]
+    def __init__(
+        self, documents: NDArray[np.int32], counts: NDArray[np.float32], positions: Positions
+    ) -> None:
+        self.documents, self.counts, self.positions = documents, counts, positions
+        self.holders = len(documents)
+
+
+class _Word(Occurrences):
+    """Each list is read if it is needed, and not mapped, so that none stays in memory."""
+
+    def __init__(self, arrays: Arrays, postings: Sequence[int], places: Sequence[int]) -> None:
+        self._arrays, self._postings, self._places = arrays, postings, places
+        self.holders = postings[1] - postings[0]
+
+    @cached_property
+    def documents(self) -> NDArray[np.int32]:
+        return read_span(self._arrays, "posting_documents", *self._postings)
+
+    @cached_property
+    def counts(self) -> NDArray[np.float32]:
+        return read_span(self._arrays, "posting_counts", *self._postings)
+
+    @cached_property
+    def positions(self) -> Positions:
+        return read_span(self._arrays, "positions", *self._places)
 
 
 _NOWHERE = Occurrences(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, np.uint32))
@@ -53,11 +77,10 @@ def _changes(values: NDArray[Any], before: NDArray[Any]) -> Mask:
 
 class Postings:
     def __init__(self, arrays: Arrays) -> None:
-        self.terms = arrays["terms"]
+        self._arrays, self.terms = arrays, arrays["terms"]
         self.lengths, self._ends = arrays["document_lengths"], arrays["document_ends"]
-        self._documents, self._counts = arrays["posting_documents"], arrays["posting_counts"]
         self._posting_starts = arrays["posting_starts"]
-        self._positions, self._position_starts = arrays["positions"], arrays["position_starts"]
+        self._position_starts = arrays["position_starts"]
 
     @staticmethod
     def build(tokens: Iterable[tuple[Terms, Numbers]], scratch: Scratch) -> dict[str, Rows]:
@@ -94,11 +117,8 @@ class Postings:
         return [self._phrase([words.get(term, _NOWHERE) for term in each]) for each in phrases]
 
     def _word(self, slot: int) -> Occurrences:
-        postings = slice(*self._posting_starts[slot : slot + 2].tolist())
-        positions = slice(*self._position_starts[slot : slot + 2].tolist())
-        return Occurrences(
-            self._documents[postings], self._counts[postings], self._positions[positions]
-        )
+        postings, places = self._posting_starts, self._position_starts
+        return _Word(self._arrays, *(each[slot : slot + 2].tolist() for each in (postings, places)))
 
     def _phrase(self, words: list[Occurrences]) -> Occurrences:
         if len(words) == 1:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrt.document import Key, Vector
-from flowrt.store.arrays import Arrays, MappedArrays, Strings
+from flowrt.store.arrays import Arrays, MappedArrays, Strings, read_span
 from flowrt.store.building import build_arrays
 from flowrt.store.codes import Codes
 from flowrt.store.columns import Columns
@@ -61,10 +61,7 @@ class Segment:
 
     @cached_property
     def codes(self) -> Codes:
-        arrays = self.arrays
-        if isinstance(arrays, MappedArrays):
-            return Codes(arrays, arrays.read("codes", [0], [len(self.vectors)]))
-        return Codes(arrays, arrays["codes"])
+        return Codes(self.arrays, read_span(self.arrays, "codes", 0, len(self.vectors)))
 
     @cached_property
     def has_one_vector_each(self) -> bool:
@@ -76,7 +73,7 @@ class Segment:
     def read_vectors(self, rows: Numbers, resident: bool) -> Vector:
         """They need not stay in memory if there are codes to scan in their place."""
         if not resident and self.has_codes and isinstance(self.arrays, MappedArrays):
-            return self.arrays.read("vectors", rows.tolist(), [1] * len(rows))
+            return self.arrays.read("vectors", rows.tolist(), 1)
         vectors: Vector = self.vectors.take(rows, 0)
         return vectors
 
