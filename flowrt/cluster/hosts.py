@@ -24,10 +24,7 @@ _NODE_LIST_SECONDS = 1.0
 
 
 def _awaitable(call: Any) -> asyncio.Future[Any]:
-    future = asyncio.wrap_future(call.future())
-    # Many of these are left behind when a node goes, and their errors are no news.
-    future.add_done_callback(lambda done: done.cancelled() or done.exception())
-    return future
+    return asyncio.wrap_future(call.future())
 
 
 class NodeHost:
@@ -59,12 +56,13 @@ class NodeHost:
         while True:
             call = _awaitable(self.actor.news.remote(list(self.memory)))
             # Counted in turns, so that a pause of this process is no silence.
-            for _ in range(SILENCE_SECONDS):
+            for silent in range(1, SILENCE_SECONDS + 1):
                 if (await asyncio.wait([call], timeout=1))[0]:
                     break
-                # Silence is no executor's fault, so no document may time out for it.
+                # Silence is no executor's fault, so no document may time out for it. TCP backs
+                # off, so a reply may take as long again once the link is back.
                 for worker in self._endings:
-                    self._tell(ev.Alive(worker, 2.0))
+                    self._tell(ev.Alive(worker, silent + 1.0))
             if not call.done() or call.exception():
                 self._give_up()
                 return call

@@ -70,6 +70,8 @@ class RayLauncher(Launcher):
         self._selector.register(self._local.fileno(), selectors.EVENT_READ)
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.new_event_loop()
+        # Calls are left behind when a node goes or the flow closes, and their errors are no news.
+        self._loop.set_exception_handler(_unless_from_ray)
         self._thread = threading.Thread(target=self._loop.run_forever, name="flowrt-ray")
         self._thread.daemon = True
         self._thread.start()
@@ -248,6 +250,11 @@ class RayLauncher(Launcher):
             if node.room_for(remote.seat.bundle)
         ]
         return min(fitting, key=lambda node: (taken[node.id] + 0.5) / node.cores, default=None)
+
+
+def _unless_from_ray(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if not isinstance(context.get("exception"), RayError):
+        loop.default_exception_handler(context)
 
 
 def _waiting_for(seat: Seat) -> str:

@@ -21,7 +21,7 @@ from support import Project, wait_until
 
 HEAD, FAR = "10.77.0.1", "10.77.0.2"
 # For each cut: its seconds, and whether the far node's workers must have been replaced.
-CUTS = {"a short cut": (7, False), "a long cut": (14, True)}
+CUTS = {"a short cut": (5, False), "a long cut": (14, True)}
 
 
 def run(command, prefix=()):

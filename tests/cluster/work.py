@@ -27,7 +27,7 @@ def write_flow(project):
     """Its `timeout` is shorter than any loss takes to show, so that it must not count."""
     project.write("slow.py", SLOW)
     project.write("query.yml", QUERY_FLOW)
-    slow = "  - {name: slow, uses: 'slow.py:Slow', replicas: 4, timeout: 5}\n"
+    slow = "  - {name: slow, uses: 'slow.py:Slow', replicas: 4, timeout: 4}\n"
     return project.write("index.yml", INDEX_FLOW.replace("pods:\n", f"pods:\n{slow}"))
 
 

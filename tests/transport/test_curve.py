@@ -1,11 +1,13 @@
 import contextlib
-from dataclasses import replace
+import subprocess
+import sys
+from dataclasses import astuple, replace
 
 import pytest
 import zmq
 
-from flowrt.transport import curve, frames
-from flowrt.transport.sockets import GatewayEnd, WorkerEnd
+from flowrt.transport import calls, curve, frames
+from flowrt.transport.sockets import CUT_OFF, GatewayEnd, WorkerEnd
 
 
 @pytest.fixture
@@ -46,3 +48,32 @@ def test_a_peer_without_the_key_is_refused(gateway, key):
 def test_a_ticket_shows_no_key(gateway):
     ticket = gateway[2]
     assert repr(ticket) == f"Ticket(address={ticket.address!r})"
+
+
+def test_a_worker_exits_when_its_connection_ends(tmp_path_factory):
+    """Making it again would hide the loss of the messages that were under way."""
+    script = (
+        "import sys; from flowrt.transport import curve, sockets\n"
+        "address, *keys = sys.stdin.read().split()\n"
+        "end = sockets.WorkerEnd(curve.Ticket(address, *map(str.encode, keys)), 1)\n"
+        "end.send([0]); end.receive()"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as worker:
+        with contextlib.closing(GatewayEnd(f"ipc://{tmp_path_factory.mktemp('s')}/g")) as end:
+            address, *keys = astuple(curve.listen(end.socket, "127.0.0.1"))
+            worker.stdin.write(b" ".join([address.encode(), *keys]))
+            worker.stdin.close()
+            assert end.socket.poll(60_000)
+        assert worker.wait(60) == CUT_OFF
+
+
+def test_calls_may_ask_back_and_need_the_key():
+    def countdown(question):
+        return question[:1] + line.call(question[1:]) if question else b"!"
+
+    ticket = calls.serve(countdown, "127.0.0.1")
+    line = calls.Line(ticket, "the keeper")
+    assert line.call(b"abcdefgh") == b"abcdefgh!"
+    stranger = calls.Line(replace(ticket, secret_key=zmq.curve_keypair()[1]), "the keeper")
+    with pytest.raises(calls.Unreachable, match="the keeper"):
+        stranger.call(b"")
