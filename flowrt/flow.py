@@ -31,20 +31,14 @@ from flowrt.runtime.planner import Operation, Planner, call_every_shard, prefetc
 from flowrt.runtime.searches import Search
 from flowrt.runtime.streams import OrderedStream, in_requests
 from flowrt.runtime.trace import is_tracing
-from flowrt.runtime.waves import Waves
 from flowrt.runtime.writer import Writer
 from flowrt.runtime.writes import Write, afresh
-from flowrt.sources import fetching
-from flowrt.sources.history import History
+from flowrt.sources import fetching, runs
 from flowrt.sources.inputs import Input, resolve_inputs
-from flowrt.sources.preview import Change, changes
 from flowrt.sources.reading import Reading
-from flowrt.sources.retrying import Retry
-from flowrt.sources.syncing import Sync
 from flowrt.spec.loader import load_spec
 from flowrt.spec.model import FlowSpec
 from flowrt.store.ledger import Ledger
-from flowrt.store.manifest import MANIFEST_FILE
 from flowrt.store.succession import current
 from flowrt.store.timeline import ReadPoints
 
@@ -211,17 +205,18 @@ class Flow:
     ) -> Report:
         """Apply a mix of writes and deletes. Pass a `report` to watch it fill."""
         report = report or Report()
-        with self._run(report):
+        with self.reporting(report):
             if redo:
                 run = uuid.uuid4().bytes
                 writes = (afresh(write, run) for write in writes)
-            runs = Runs(self.writer, report, redo)
-            steps = runs.new(self.window()).steps(writes, self._request_size(request_size))
-            runs.drive(iter([steps]))
+            driver = Runs(self.writer, report, redo)
+            steps = driver.new(self.window()).steps(writes, self._request_size(request_size))
+            driver.drive(iter([steps]))
         return report
 
     @contextlib.contextmanager
-    def _run(self, report: Report) -> Iterator[None]:
+    def reporting(self, report: Report) -> Iterator[None]:
+        """Around a run of writes: it ends with the upkeep, and with the report's figures."""
         started, report.pods = monotonic(), self.stats
         try:
             yield
@@ -276,35 +271,13 @@ class Flow:
         **settings: Any,
     ) -> Report:
         """Index what has changed in some inputs, and delete what has left them."""
-        sources, report = self.inputs(inputs, **settings), report or Report()
-        self.writer  # noqa: B018  It creates and locks the workspace.
-        with contextlib.closing(Ledger(self.workspace, write=True)) as ledger:
-            history = History(ledger)
-            history.note_inputs(sources)
-            sync = Sync(self, sources, history, limit, redo, allow_mass_delete)
-            on_start(sync.reading)
-            try:
-                with self._run(report):
-                    sync.begin()
-                    waves = Waves(self.spec, self.writer, self.window(), report, redo)
-                    reading = sync.reading
-                    waves.run(reading.turns, reading.bursts, sync.removals, sync.has_known_failures)
-            finally:
-                sync.add_to(report)
-            history.note_records(sync.reading.record_files())
-        sync.raise_if_refused()
-        return report
+        order = runs.Order(self.inputs(inputs, **settings), limit, redo, allow_mass_delete)
+        return runs.sync(self, order, report or Report(), on_start)
 
     def retry(self, report: Report | None = None) -> Report:
         """Run the failed documents again, in the waves of their inputs."""
-        report = report or Report()
-        waves = Waves(self.spec, self.writer, self.window(), report, redo=True)
-        with contextlib.closing(Ledger(self.workspace)) as ledger, self._run(report):
-            again = Retry(self, ledger)
-            waves.run(again.names, again.writes, again.removals)
-        return report
+        return runs.retry(self, report or Report())
 
-    @contextlib.contextmanager
     def preview(
         self,
         inputs: Sequence[str] = (),
@@ -313,16 +286,10 @@ class Flow:
         redo: bool = False,
         allow_mass_delete: bool = False,
         **settings: Any,
-    ) -> Iterator[tuple[Sync, Iterator[tuple[Change, Write]]]]:
+    ) -> contextlib.AbstractContextManager[runs.Preview]:
         """A sync that writes nothing, and the changes that it would make."""
-        sources = self.inputs(inputs, **settings)
-        with contextlib.ExitStack() as closing:
-            ledger = None
-            if (self.workspace / MANIFEST_FILE).exists():
-                ledger = closing.enter_context(contextlib.closing(Ledger(self.workspace)))
-            history = History(ledger) if ledger else None
-            sync = Sync(self, sources, history, limit, redo, allow_mass_delete)
-            yield sync, changes(sync.bursts(), ledger, self.shape, redo)
+        order = runs.Order(self.inputs(inputs, **settings), limit, redo, allow_mass_delete)
+        return runs.preview(self, order)
 
     # Reading
 
@@ -401,8 +368,8 @@ class Flow:
         A failed document raises DocumentError in its turn, unless `on_failure` takes it.
         """
         size, routed = self._request_size(request_size), self.spec.routed
-        runs = groupby(docs, lambda doc: doc.collection if doc.collection in routed else "")
-        for route, run in runs if routed else [("", iter(docs))]:
+        groups = groupby(docs, lambda doc: doc.collection if doc.collection in routed else "")
+        for route, run in groups if routed else [("", iter(docs))]:
             plan = self._plan("map", False, route)
             stream = OrderedStream(self.gateway, plan, self.window(), is_tracing())
             yield from map_through(stream, run, size, on_failure)
