@@ -1,10 +1,13 @@
 """The keys of a flow file. Validation, the JSON Schema and the reference page derive from it."""
 
 import codecs
+import re
 import string
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+
+from flowrt.errors import suggest
 
 MAX_PODS = 200
 MAX_WORKERS = 256
@@ -57,8 +60,28 @@ def _absolute(path: str) -> str:
     return path
 
 
-# As Ray spells them, without its operators such as `!in(...)`.
-_Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9]([\w./-]*[A-Za-z0-9])?$")]
+def _label(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9]([\w./-]*[A-Za-z0-9])?", text):
+        raise ValueError("a label is letters and digits, with `-`, `_`, `.` or `/` between them")
+    return text
+
+
+def _keys_of(model: type[BaseModel], *words: str) -> BeforeValidator:
+    """For a mapping inside a pod, whose mistakes pydantic would only call extra or missing."""
+
+    def check(value: object) -> object:
+        if isinstance(value, dict):
+            for name in value.keys() - model.model_fields.keys():
+                raise ValueError(f"unknown key `{name}`. {suggest(name, model.model_fields)}")
+        elif value not in words and not isinstance(value, model):
+            choices = "".join(f", or `{word}`" for word in words)
+            raise ValueError(f"give a mapping of {', '.join(model.model_fields)}{choices}")
+        return value
+
+    return BeforeValidator(check)
+
+
+_Label = Annotated[str, AfterValidator(_label)]
 Names = Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=list[str] | str)]
 Count = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
 Size = Annotated[ByteSize, Field(gt=0)]
@@ -195,11 +218,11 @@ class PodOptions(PodDefaults):
         None, "Stands in for the executor's source when flowrt decides what to redo."
     )
     env: dict[str, str] = key({}, "Environment variables for this pod's workers.")
-    resources: Resources = Field(
+    resources: Annotated[Resources, _keys_of(Resources)] = Field(
         default_factory=Resources, description="On Ray: what is reserved for each worker."
     )
-    placement: Placement | Literal["gateway"] | None = key(
-        None, "On Ray: the nodes that it runs on, or `gateway` for the host of the command."
+    placement: Annotated[Placement | Literal["gateway"], _keys_of(Placement, "gateway")] | None = (
+        key(None, "On Ray: the nodes that it runs on, or `gateway` for the host of the command.")
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import ANY
 
 import pytest
 from cluster.work import documents
@@ -89,6 +90,16 @@ def test_the_manifest_says_where_shards_are_and_no_copy_is_here(built, disks):
     }
     assert manifests["local"]["format"] == 1 and "pins" not in manifests["local"]
     assert manifests["pinned"]["format"] == 2
+    # Workspaces on users' disks have this shape, which must keep opening.
+    places = {"chunk_idx-0": "a", "chunk_idx-1": "b", "doc_idx-0": "b"}
+    assert manifests["pinned"]["pins"] == {
+        "ray": "127.0.0.2:6379",
+        "name": ANY,
+        "shards": {
+            shard: {"labels": {"disk": disk}, "folder": str(disks.folder)}
+            for shard, disk in places.items()
+        },
+    }
     assert not list((built.folder / "pinned").glob("*_idx-*")) and not list(disks.folder.iterdir())
     assert (disks.shard(built.folder / "pinned", "a", "chunk_idx-0") / "shard.db").exists()
     assert not list(disks.backing("a").rglob("ledger.db"))

@@ -7,6 +7,7 @@ import pytest
 from flowrt import Document, Flow, FlowError, WorkspaceError
 from flowrt.cluster.placing import leaves_the_gateway
 from flowrt.spec.loader import load_spec
+from flowrt.store.manifest import Manifest
 from support import INDEX_FLOW, PODS, ROOT
 
 SENTENCES = f"uses: '{PODS}:Sentences'"
@@ -50,3 +51,18 @@ def test_without_ray_a_pinned_flow_makes_a_plain_workspace(project):
     manifest.write_text(json.dumps(fields | {"format": 2}))
     with pytest.raises(WorkspaceError, match="damaged: 'pins'"):
         Flow.load(path, project.workspace)
+
+
+def test_a_manifest_of_format_2_keeps_opening(tmp_path):
+    (tmp_path / "manifest.json").write_text(
+        """{"format": 2, "flow": "index.yml", "variables": {}, "encoders": [], "writers": {},
+        "stores": {"idx": {"shards": 1, "holds": "chunks", "identity": {"class": "ChunkIndexer"}}},
+        "pins": {"ray": "10.0.0.1:6379", "name": "00ff",
+                 "shards": {"idx-0": {"labels": {"disk": "a"}, "folder": "/mnt/nvme"}}}}"""
+    )
+    for _ in range(2):
+        manifest = Manifest.read(tmp_path)
+        pins, pin = manifest.pins, manifest.pins.shards["idx-0"]
+        assert (manifest.format, pins.ray, pin.labels) == (2, "10.0.0.1:6379", {"disk": "a"})
+        assert pins.folder_of(pin) == "/mnt/nvme/00ff"
+        manifest.write(tmp_path)

@@ -25,7 +25,7 @@ def start_and_await_the_misfit(project, flow, texts):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_the_first_signal_lets_work_in_flight_finish(project, number):
+def test_the_first_signal_lets_work_in_flight_finish(project, launcher, number):
     flow = indexing(project, settings={"prefetch": 2, "request_size": 1})
     process = start_and_await_the_misfit(project, flow, ["wait"] * 1000)
     process.send_signal(number)
@@ -41,7 +41,7 @@ def test_the_grace_time_ends_for_a_stuck_worker(project, no_process_left):
     assert process.returncode == 130 and not no_process_left()
 
 
-def test_the_second_signal_waits_for_nothing(project):
+def test_the_second_signal_waits_for_nothing(project, launcher):
     script = "import flowrt.runtime.index_run as m, flowrt.cli; m.GRACE_SECONDS = 1e4"
     arguments = ["index", lone(project, "Parent", timeout=-1), records(project, ["stuck"] * 5)]
     command = [sys.executable, "-c", f"{script}; flowrt.cli.main()", *arguments]
