@@ -15,10 +15,12 @@ _CODE_PAGES = (
 )
 # The confidence by which another code page must beat Windows-1252, for a text with one, two or
 # more different bytes beyond ASCII. With no such lead, "naïve" turns into "naīve" and "è" into "č".
-_LEADS = (0.2, 0.08, 0.045, 0.03, 0.02)
-# Bytes that Windows-1252 lacks, or whole words of high bytes, as Cyrillic, Greek and CJK make.
+_LEADS = (0.2, 0.08, 0.045, 0.035)
 _NOT_WESTERN = re.compile(
-    rb"[\x81\x8d\x8f\x90\x9d]|([\xc0-\xff])(?!\1\1)[\xa1-\xff]{4}|(?:[\x82\x83].){3}"
+    rb"""[\x81\x8d\x8f\x90\x9d]  # Windows-1252 lacks these.
+    | ([\xc0-\xff])(?!\1\1)[\xa1-\xff]{4} | (?:[\x82\x83].){3}  # Words in another script.
+    | [a-ln-z][\xb3\xb9\xbf\xb6\xbc\xbe][a-z]  # Signs that are Central European letters.""",
+    re.VERBOSE,
 )
 
 
@@ -58,10 +60,12 @@ def _code_page(data: bytes) -> str:
         telling, ignore_threshold=True, include_encodings=_CODE_PAGES, compat_names=False
     )
     western = sum(each["confidence"] for each in guesses if each["encoding"] == "cp1252")
-    lead = _LEADS[: sum(byte in telling for byte in range(128, 256))][-1]
+    may_be_western = not _NOT_WESTERN.search(telling)
+    variety = sum(byte in telling for byte in range(128, 256))
+    lead = _LEADS[:variety][-1] if may_be_western else min(_LEADS)
     if (best := guesses[0]["encoding"]) and guesses[0]["confidence"] > western + lead:
         return best
-    if _NOT_WESTERN.search(data):
+    if not may_be_western:
         raise PermanentError(f"its encoding cannot be told. {NAME_THE_ENCODING}")
     return "cp1252"
 

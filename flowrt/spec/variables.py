@@ -4,12 +4,15 @@ import os
 import re
 from collections.abc import Mapping
 
+# A default may hold braces, and so further variables, this many levels deep.
+_DEFAULT_DEPTH = 4
+_DEFAULT = r"(?:[^{}]|\{" * _DEFAULT_DEPTH + r"[^{}]*+" + r"\})*+" * _DEFAULT_DEPTH
 # A bare name must be in upper case, so that `$gte` and a GraphQL `$input` stay text.
 _REFERENCE = re.compile(
     r"""\$(?: (?P<dollar>\$)
             | \{\{\s*(?:ENV\.|CONTEXT\.)?(?P<jina>[A-Za-z_]\w*)\s*\}\}
-            | \{(?P<braced>[A-Za-z_]\w*)(?::-(?P<default>[^}]*))?\}
-            | (?P<bare>[A-Z_][A-Z0-9_]*)\b )""",
+            | \{(?P<braced>[A-Za-z_]\w*)(?::-(?P<default>DEFAULT))?\}
+            | (?P<bare>[A-Z_][A-Z0-9_]*)\b )""".replace("DEFAULT", _DEFAULT),
     re.VERBOSE,
 )
 
@@ -29,8 +32,8 @@ class Variables:
                 return "$"
             name = found["jina"] or found["braced"] or found["bare"]
             self.used.add(name)
-            if found["default"] is not None:
-                return self.values.get(name) or found["default"]
+            if (default := found["default"]) is not None and not self.values.get(name):
+                return _REFERENCE.sub(fill, default) if "${" in default else default
             if name not in self.values:
                 unset.append(name)
             return self.values.get(name, "")

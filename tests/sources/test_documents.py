@@ -230,3 +230,9 @@ def test_the_title_of_a_chart_is_read(read):
     chart = shapes.add_chart(XL_CHART_TYPE.PIE, 0, 0, 9, 9, data).chart
     chart.chart_title.text_frame.text = "Trees by height"
     assert read("a.pptx", saved(slides))[0].text.strip() == "Trees by height"
+
+
+def test_one_polish_letter_within_a_word_rules_out_windows_1252(read):
+    text = "Składnia: polecenie [OPCJA] PLIK"
+    assert read("a.txt", text.encode("cp1250"))[0].text == text
+    assert read("a.txt", "40 m³h".encode("cp1252"))[0].text == "40 m³h"
