@@ -46,6 +46,7 @@ class Hasher:
             id = _printable(writes.get("id", 0) or writes.get("origin", 0) or "(no id)")
             collection = _printable(writes.get("collection", 0))[:100]
             writes.set_document(0, Document(id=id[: MAX_ID_BYTES // 8], collection=collection))
+            writes.set("content", 0, b"")
             writes.set("unreadable", 0, Outcome("failed", _printable(error), "gateway"))
         return writes
 

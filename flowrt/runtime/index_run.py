@@ -126,7 +126,7 @@ class IndexRun:
         for group, size in in_requests(writes, request_size, lambda: limit, _weigh):
             yield from self._until(partial(self._window.admits, size))
             self._check_budget()
-            submission = Submission(Writes.of(group), self._done, runs.redo)
+            submission = Submission(runs.writer.prepared(Writes.of(group)), self._done, runs.redo)
             self._window.take(size)
             self._sizes[submission] = size
             runs.report.sent += len(group)

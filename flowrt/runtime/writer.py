@@ -63,15 +63,20 @@ class Writer:
         self._arrived = 0
         # The lowest version of each turn in flight.
         self._first_versions: dict[Turn, int] = {}
-        self._hasher = Hasher(shape)
+        self._shape, self._hasher = shape, Hasher(shape)
         self._ended: list[Turn] = []
         self._error: FlowrtError | None = None
         self._closing, self._closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._run, name="flowrt-writer", daemon=True)
         self._thread.start()
 
+    def prepared(self, writes: Writes) -> Writes:
+        """As a submission needs them. Callers do this, since the writer's thread sets the pace."""
+        return Hasher(self._shape).identify(writes)
+
     def submit(self, submission: Submission) -> None:
         """`on_done` is called exactly once: in the writer's thread, unless that has ended."""
+        assert "content" in submission.writes.columns, "the writes are not prepared"
         with self._closing:
             if not self._closed:
                 self._inbox.put(submission)
@@ -125,7 +130,7 @@ class Writer:
             raise error
 
     def _enter(self, submission: Submission) -> None:
-        writes = submission.writes = self._hasher.identify(submission.writes)
+        writes = submission.writes
         keys = writes.keys()
         rows = self._order.enter(keys, lambda row: (submission, row))
         if len(rows) < writes.size:

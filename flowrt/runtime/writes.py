@@ -37,7 +37,7 @@ def afresh(write: Write, run: bytes) -> Write:
 
 
 _NOTES = {each.name: each.default for each in fields(Write) if each.default is not MISSING}
-# `content` is the document's hash, which the writer adds.
+# `content` is the document's hash, which `Writer.prepared` adds.
 _DEFAULTS = FIELDS | _NOTES | {"content": b""}
 
 

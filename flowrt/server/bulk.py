@@ -16,6 +16,7 @@ from flowrt.flow import Flow
 from flowrt.runtime.writes import Result, Writes
 from flowrt.server import bulk_actions, bulk_items
 from flowrt.server.access import caller
+from flowrt.server.bulk_actions import Actions
 from flowrt.server.bulk_writes import Translation
 from flowrt.server.guard import MAX_BODY_BYTES
 from flowrt.server.scopes import OVERLOADED, Scope
@@ -45,7 +46,7 @@ class Parameters(BaseModel, extra="forbid"):
 
 class Bulk:
     def __init__(self, flow: Flow, applier: Applier) -> None:
-        self._workspace, self._apply = flow.workspace, applier.apply
+        self._flow, self._apply = flow, applier.apply
         mapped = [each for each in flow.spec.inputs.values() if each.text_fields or each.template]
         self._layouts = {each.collection: Layout(each, False) for each in reversed(mapped)}
         keepers = [pod for pod in flow.spec.pods if _keeps_documents(pod)]
@@ -75,15 +76,18 @@ class Bulk:
             self._held += len(body)
         try:
             collection = request.path_params.get("index", DEFAULT_COLLECTION)
-            actions = await asyncio.to_thread(bulk_actions.parse, body, collection)
-            with Scope(self._workspace, token.filter) as scope:
-                translation = Translation(scope, self._layouts, self._keeps_as_given)
-                writes = await asyncio.to_thread(translation.writes, actions)
+            with Scope(self._flow.workspace, token.filter) as scope:
+                actions, writes = await asyncio.to_thread(self._read, body, collection, scope)
                 results = await self._results(request, writes, len(body), parameters)
             reply = await asyncio.to_thread(bulk_items.reply, actions, results)
         finally:
             self._held -= len(body)
         return Json({"took": round((monotonic() - started) * 1000), **reply})
+
+    def _read(self, body: bytes, collection: str, scope: Scope) -> tuple[Actions, Writes]:
+        actions = bulk_actions.parse(body, collection)
+        writes = Translation(scope, self._layouts, self._keeps_as_given).writes(actions)
+        return actions, self._flow.writer.prepared(writes)
 
     async def _results(
         self, request: Request, writes: Writes, nbytes: int, parameters: Parameters

@@ -42,10 +42,12 @@ class Applier:
         self, request: Request, filter: stored.Filter | None, docs: Sequence[Document], delete: bool
     ) -> list[Result]:
         """Index or delete those documents that the filter covers."""
-        with Scope(self._served.flow.workspace, filter) as scope:
+        flow = self._served.flow
+        with Scope(flow.workspace, filter) as scope:
             decide = scope.guarded(deletes=delete) if filter else None
             writes = [Write(doc, "delete" if delete else "index", decide=decide) for doc in docs]
-            return await self.apply(request, Writes.of(writes), sum(map(weigh, docs)))
+            prepared = await asyncio.to_thread(flow.writer.prepared, Writes.of(writes))
+            return await self.apply(request, prepared, sum(map(weigh, docs)))
 
     async def _submit(self, writes: Writes, batch_size: int) -> list[Result]:
         done: asyncio.Future[Submission] = asyncio.get_running_loop().create_future()

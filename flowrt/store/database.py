@@ -12,8 +12,8 @@ from flowrt.errors import FatalError, WorkspaceError
 RESTORE = "Restore the whole workspace from a copy, or index into a new one."
 MAKE_ROOM = "Make room on the disk, and run this command again."
 
-# Under SQLite's oldest limit on bound parameters.
-_GROUP = 900
+# Under SQLite's limit on bound parameters.
+_MOST_VALUES = 32_000 if sqlite3.sqlite_version_info >= (3, 32) else 900
 
 
 class Database:
@@ -56,9 +56,9 @@ class Database:
     def rows_in(self, sql: str, values: Sequence[Any], *parameters: Any) -> list[Any]:
         """Run a query whose `IN ({})` takes any number of values, after `parameters`."""
         found: list[Any] = []
-        for start in range(0, len(values), _GROUP):
-            group = values[start : start + _GROUP]
-            found += self.rows(sql.format(",".join("?" * len(group))), *parameters, *group)
+        for start, rows, room in _statements(len(values), _MOST_VALUES // 4):
+            group = [*values[start : start + rows], *[values[start]] * (room - rows)]
+            found += self.rows(sql.format(",".join("?" * room)), *parameters, *group)
         return found
 
     def insert(self, into: str, columns: Sequence[Sequence[Any]], at_once: int) -> None:
@@ -83,12 +83,7 @@ class Database:
                 varied.append(list(map(bytearray, values)) if is_binary else values)
                 terms.append(f"column{len(varied)}")
         width = len(varied)
-        most = self.connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // (len(columns) + 1)
-        at_once = min(at_once, 1 << most.bit_length() - 1)
-        for start in range(0, size, at_once):
-            rows = min(at_once, size - start)
-            # A few sizes of statement serve for all, so each is prepared only once.
-            room = 1 << (rows - 1).bit_length()
+        for start, rows, room in _statements(size, min(at_once, _MOST_VALUES // width)):
             cells: list[Any] = [0] * (room * width)
             for n, values in enumerate(varied):
                 cells[n : rows * width : width] = values[start : start + rows]
@@ -126,6 +121,18 @@ class Database:
 
     def close(self) -> None:
         self.connection.close()
+
+
+def _statements(size: int, most: int) -> Iterator[tuple[int, int, int]]:
+    """Where each statement's rows start, how many they are, and how many it has room for.
+
+    Statements are padded to a few sizes, so that each is prepared only once.
+    """
+    step = 1 << most.bit_length() - 1
+    for start in range(0, size, step):
+        rows = min(step, size - start)
+        grain = 1 << max(0, rows.bit_length() - 3)
+        yield start, rows, rows + -rows % grain
 
 
 @contextlib.contextmanager

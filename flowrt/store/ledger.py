@@ -46,8 +46,8 @@ INSERT INTO numbering VALUES (0)
 _RESERVATION = 1 << 16
 _FOLD_EVERY = 256
 _CACHE_KIB = 16 << 10
-# Each statement gives up the interpreter's lock, and must then wait for it.
-_ROWS_AT_ONCE = 2048
+# Other threads run during a statement, and each one ends in a wait for the interpreter's lock.
+_ROWS_AT_ONCE = 8192
 
 
 class Entry(NamedTuple):

@@ -58,7 +58,7 @@ def write_forever(life):
         threading.Thread(target=compact, daemon=True).start()
         while credit.acquire() and not flow.gateway.core.error:
             writes = Writes.of([draw() for _ in range(rng.randint(1, 12))])
-            flow.writer.submit(Submission(writes, acknowledge))
+            flow.writer.submit(Submission(flow.writer.prepared(writes), acknowledge))
         raise flow.gateway.core.error
 
 

@@ -46,7 +46,7 @@ def apply(flow, *requests):
     """The results of requests that are all under way at once."""
     done, sent = [], []
     for writes in requests:
-        sent.append(Submission(Writes.of(writes), done.append))
+        sent.append(Submission(flow.writer.prepared(Writes.of(writes)), done.append))
         flow.writer.submit(sent[-1])
     wait_until(lambda: len(done) == len(sent))
     return [result for each in sent for result in each.results]
