@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from flowrt.cluster import nodes
 from flowrt.loading import parameters, takes_path
@@ -29,10 +30,10 @@ class Seat:
 class Placing:
     """`stored` are the pins of a workspace that exists, which say where its shards are."""
 
-    def __init__(self, spec: FlowSpec, stored: Pins | None) -> None:
+    def __init__(self, spec: FlowSpec, workspace: Path, stored: Pins | None) -> None:
         self.address = spec.ray or (stored.ray if stored else nodes.LOCAL)
         nodes.connect(self.address)
-        self._stored = stored
+        self._home, self._stored = str(workspace.resolve()), stored
         self._nodes = nodes.alive()
 
     def pins_wanted(self, indexers: Sequence[PodSpec], pools: Mapping[str, Pool]) -> Pins | None:
@@ -44,7 +45,7 @@ class Placing:
                     pin = Pin(placement.labels_of(number), placement.folder or "")
                     shards[f"{pod.name}-{number}"] = pin
         name = self._stored.name if self._stored else secrets.token_hex(8)
-        return Pins(self.address, name, shards) if shards else None
+        return Pins(self.address, self._home, name, shards) if shards else None
 
     def replicas(self, pod: PodSpec) -> int | None:
         """What `auto` means: the sum of what each node would run by itself."""

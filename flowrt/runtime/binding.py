@@ -47,7 +47,9 @@ class Binding(contextlib.ExitStack):
             # With no store, a first attempt has failed, and its pins bind nobody.
             self.pins = manifest.pins if manifest.stores else None
         cores = usable_cores()
-        self.cluster = cluster = Placing(spec, self.pins) if spec.ray or self.pins else None
+        self.cluster = cluster = (
+            Placing(spec, workspace, self.pins) if spec.ray or self.pins else None
+        )
         stored = self._writer_shards | {name: s.shards for name, s in self._stores.items()}
         self.pools = {
             name: pool_of(pod, cores, stored, cluster.replicas(pod) if cluster else None)

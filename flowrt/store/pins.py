@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flowrt.errors import WorkspaceError
+
 MANIFEST_FILE = "manifest.json"
 
 
@@ -24,15 +26,16 @@ class Pin:
 class Pins:
     """`name` keeps this workspace's shards apart from others' in a node's folder."""
 
-    # Where the cluster was when the workspace was last written to.
+    # Where the cluster and the workspace's folder were when it was last written to.
     ray: str = field(compare=False)
+    home: str = field(compare=False)
     name: str
     shards: dict[str, Pin]
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Pins":
         shards = {name: Pin(**each) for name, each in fields["shards"].items()}
-        return cls(fields["ray"], fields["name"], shards)
+        return cls(fields["ray"], fields["home"], fields["name"], shards)
 
     @classmethod
     def of(cls, workspace: Path) -> "Pins | None":
@@ -40,6 +43,16 @@ class Pins:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             return cls.from_json(json.loads((workspace / MANIFEST_FILE).read_bytes())["pins"])
         return None
+
+    def refuse_copy(self, workspace: Path) -> None:
+        """A workspace may move, but a write to a copy would change the original's shards."""
+        # A reindex builds in a folder inside the workspace, and moves up from there.
+        for original in (Path(self.home), Path(self.home).parent):
+            if original != workspace.resolve() and Pins.of(original) == self:
+                raise WorkspaceError(
+                    f"{workspace} is a copy of {original}, and leads to the same pinned shards. "
+                    "For a workspace of its own, take a snapshot and restore it."
+                )
 
     def folder_of(self, pin: Pin) -> str:
         """What stands for the workspace on that node."""

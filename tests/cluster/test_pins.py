@@ -94,6 +94,7 @@ def test_the_manifest_says_where_shards_are_and_no_copy_is_here(built, disks):
     places = {"chunk_idx-0": "a", "chunk_idx-1": "b", "doc_idx-0": "b"}
     assert manifests["pinned"]["pins"] == {
         "ray": "127.0.0.2:6379",
+        "home": str(built.folder / "pinned"),
         "name": ANY,
         "shards": {
             shard: {"labels": {"disk": disk}, "folder": str(disks.folder)}
@@ -162,6 +163,18 @@ def test_shards_stay_where_they_are(built, disks, ray_cluster):
     for path, name in ((other, "pinned"), (built.index_flow, "local")):
         with pytest.raises(WorkspaceError, match=r"(?s)not where.*flowrt reindex .* --ray"):
             Flow.load(path, built.folder / name, ray=ray_cluster.address).__enter__()
+
+
+def test_a_workspace_may_move_but_a_copy_takes_no_write(project, disks, on_ray):
+    path, copy = project.write("index.yml", disks.flow()), project.folder / "copy"
+    with Flow.load(path, project.workspace, lazy=True) as flow:
+        flow.index(documents(5))
+    shutil.copytree(project.workspace, copy)
+    with Flow.load(path, copy, lazy=True) as flow:
+        with pytest.raises(WorkspaceError, match="is a copy of"):
+            flow.delete(["0"])
+        shutil.rmtree(project.workspace)
+        assert flow.delete(["0"]).deleted == 1
 
 
 def test_shards_agree_on_a_width_and_spare_what_a_reader_holds(project, disks, on_ray):

@@ -57,7 +57,7 @@ def test_a_manifest_of_format_2_keeps_opening(tmp_path):
     (tmp_path / "manifest.json").write_text(
         """{"format": 2, "flow": "index.yml", "variables": {}, "encoders": [], "writers": {},
         "stores": {"idx": {"shards": 1, "holds": "chunks", "identity": {"class": "ChunkIndexer"}}},
-        "pins": {"ray": "10.0.0.1:6379", "name": "00ff",
+        "pins": {"ray": "10.0.0.1:6379", "home": "/srv/index", "name": "00ff",
                  "shards": {"idx-0": {"labels": {"disk": "a"}, "folder": "/mnt/nvme"}}}}"""
     )
     for _ in range(2):
