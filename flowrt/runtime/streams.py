@@ -7,6 +7,7 @@ from time import monotonic
 from typing import TypeVar
 
 from flowrt.batch import Batch
+from flowrt.routing.lane import TASK_BYTES
 from flowrt.routing.plan import Plan
 from flowrt.routing.request import Request
 from flowrt.routing.window import Window
@@ -53,8 +54,11 @@ class OrderedStream:
         self._turn_ends = monotonic() + _TURN_SECONDS
 
     def request_bytes(self) -> float:
-        """The input that makes a request fill a quarter of the budget once it has grown."""
-        return self._window.max_bytes / 4 / self._growth
+        """The input that makes a request fill a quarter of the budget once it has grown.
+
+        It stays within one task, since cutting a request up holds several copies of it.
+        """
+        return min(self._window.max_bytes / 4 / self._growth, TASK_BYTES / 2)
 
     def run(self, batches: Iterable[Batch]) -> Iterator[Request]:
         try:
