@@ -14,7 +14,7 @@ from flowrt.executor import Called, Context, Executor
 from flowrt.remote.splitting import together
 from flowrt.routing.events import Part
 from flowrt.runtime.batching import Job
-from flowrt.runtime.runner import Runner, unpack
+from flowrt.runtime.runner import Runner, refuse_new_documents, unpack
 
 # How long a cancelled call may take to end before its worker counts as stuck.
 _CANCEL_SECONDS = 1.0
@@ -64,14 +64,14 @@ class AsyncRunner(Runner):
 
     async def invoke(self, method: Callable[..., Called], *arguments: object) -> None:
         if not (seconds := self.context.timeout):
-            await finished(method(*arguments))
+            await _call(method, arguments)
             return
         try:
             async with asyncio.timeout(None) as limit:
                 self._deadlines.add(deadline := _Deadline(seconds, limit))
                 _current.set(deadline)
                 try:
-                    await finished(method(*arguments))
+                    await _call(method, arguments)
                 finally:
                     deadline.timer.cancel()
                     self._deadlines.remove(deadline)
@@ -91,12 +91,16 @@ class AsyncRunner(Runner):
         await together(run_some() for _ in range(min(len(batches), self.context.concurrency)))
 
 
-async def finished(called: Called) -> None:
+async def _call(method: Callable[..., Called], arguments: Sequence[object]) -> None:
+    refuse_new_documents(method, await finished(method(*arguments)), arguments)
+
+
+async def finished(called: object) -> object:
     """Wait for a hook's call, whether or not it is `async`."""
     if not isinstance(called, Awaitable):
-        return
+        return called
     try:
-        await called
+        return await called
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise

@@ -100,7 +100,7 @@ class Runner:
     async def invoke(self, method: Callable[..., Called], *arguments: object) -> None:
         """One executor call, under the pod's `timeout`."""
         self.alive()
-        method(*arguments)
+        refuse_new_documents(method, method(*arguments), arguments)
 
     async def _run_jobs(self, job: Job, batches: list[list[Document]]) -> None:
         for batch in batches:
@@ -111,7 +111,8 @@ class Runner:
         last = used.started
         for done, doc in enumerate(docs, 1):
             try:
-                process(doc)
+                if (returned := process(doc)) is not None:
+                    refuse_new_documents(process, returned, [doc])
             except Exception as error:
                 self._fail(doc, error)
             now = monotonic()
@@ -235,6 +236,28 @@ def unpack(batches: Sequence[Batch]) -> tuple[list[Group], list[Document]]:
         groups.append(group := batch.unpack())
         docs += group[0]
     return groups, docs
+
+
+def refuse_new_documents(method: object, returned: object, arguments: Sequence[object]) -> None:
+    """A hook's result is not used, so a document that is only returned would be lost."""
+    name = getattr(method, "__name__", "")
+    if returned is None or name not in ("process", "process_batch", "search"):
+        return
+    strangers = {id(doc) for doc in _documents_in(returned)}
+    known = _documents_in(arguments[0])
+    while strangers and known:
+        strangers.difference_update(map(id, known))
+        known = [inner for doc in known for inner in _documents_in(doc.chunks, doc.matches)]
+    if strangers:
+        raise TypeError(
+            f"`{name}` must change its documents in place; a Document that it returns is lost. "
+            "Set their fields, or add to their `chunks` or `matches`"
+        )
+
+
+def _documents_in(*values: object) -> list[Document]:
+    lists = [value if isinstance(value, list | tuple) else [value] for value in values]
+    return [each for values in lists for each in values if isinstance(each, Document)]
 
 
 def _has_own_calls(cls: type[Encoder]) -> bool:
