@@ -33,8 +33,10 @@ class Scratch:
         """The file that first gave this key, and how often the key has now been given."""
         if self._db.execute(_CLAIM, (*key, file)).rowcount:
             return file, 1
-        sql = "UPDATE claims SET times = times + 1 WHERE collection = ? AND id = ?"
-        first, times = self._db.execute(f"{sql} RETURNING file, times", key).fetchone()
+        # Not RETURNING, which SQLite has only since 3.35.
+        where = "WHERE collection = ? AND id = ?"
+        self._db.execute(f"UPDATE claims SET times = times + 1 {where}", key)
+        first, times = self._db.execute(f"SELECT file, times FROM claims {where}", key).fetchone()
         return first, times
 
     def claim_all(self, keys: Iterable[Key], file: str) -> None:
