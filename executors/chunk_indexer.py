@@ -1,6 +1,5 @@
 """Stores chunks, and finds documents by their vectors and their words."""
 
-from collections.abc import Callable
 from functools import lru_cache, partial
 from time import time
 from typing import Any
@@ -138,24 +137,23 @@ class ChunkIndexer(TableIndexer):
 
     def search(self, docs: list[Document]) -> None:
         """Give queries and their chunks whole matches, for any pod to read."""
-        self._answer(docs, FUSION_DEPTH, self._attach)
+        self._answer(docs, FUSION_DEPTH, for_ranker=False)
 
     def propose(self, docs: list[Document]) -> None:
         """Note bare candidates, for a Ranker."""
-        self._answer(docs, 0, self._note)
+        self._answer(docs, 0, for_ranker=True)
 
     def propose_deep(self, docs: list[Document]) -> None:
-        self._answer(docs, FUSION_DEPTH, self._note)
+        self._answer(docs, FUSION_DEPTH, for_ranker=True)
 
-    def _answer(
-        self, docs: list[Document], least: int, give: Callable[[Document, list[Any]], None]
-    ) -> None:
+    def _answer(self, docs: list[Document], least: int, for_ranker: bool) -> None:
+        give = self._note if for_ranker else self._attach
         if self.context.shards == 1:
             self.survey(docs)
         for doc in docs:
             try:
                 query = Query.of(doc)
-                found = self._find(doc, query, least)
+                found = self._find(doc, query, least, for_ranker)
                 give(doc, [candidates.columns_of(each, query.sort) for each in found])
             except PermanentError as error:
                 doc.fail(error)
@@ -174,7 +172,7 @@ class ChunkIndexer(TableIndexer):
                 match.embedding, match.parameters["exactness"] = vector, each.exactness
         keep_best(doc)
 
-    def _find(self, doc: Document, query: Query, least: int) -> list[list[Hits]]:
+    def _find(self, doc: Document, query: Query, least: int, for_ranker: bool) -> list[list[Hits]]:
         """The hits of the query's words, then those of each of its vectors."""
         is_stored = doc.parameters.get("is_stored")
         if names_stored_document(doc):
@@ -187,7 +185,7 @@ class ChunkIndexer(TableIndexer):
         fuses = query.retrieval == "hybrid" and uses_words
         ranks_first = fuses or (query.sort and not query.sorts_all(doc))
         depth = doc.parameters["depth"] = max(query.end, least, FUSION_DEPTH if ranks_first else 0)
-        words, shards = [], self.context.shards
+        words, word_depth, shards = [], depth, self.context.shards
         if query.lists(doc):
             words = candidates.everything(view)
         elif uses_words:
@@ -197,11 +195,13 @@ class ChunkIndexer(TableIndexer):
             # An index with no words, as of images, keeps the scores of its one retriever.
             if fuses and totals[1] and any(each.embedding is not None for each in leaves(doc)):
                 doc.parameters["fuses"] = True
+                # A Ranker fuses only the best keyword matches, however deep the page is.
+                word_depth = FUSION_DEPTH if for_ranker else depth
         if query.sort and query.sorts_all(doc):
             if query.min_score is not None:
                 words = [hits.take(hits.scores >= query.min_score) for hits in words]
             return [candidates.first_in_order(words, query.sort, depth)]
-        found = [best(words, depth)]
+        found = [best(words, word_depth)]
         if query.retrieval != "keyword":
             for chunk in leaves(doc):
                 if chunk.embedding is not None:
@@ -211,8 +211,8 @@ class ChunkIndexer(TableIndexer):
                     if not may_miss and self._widths.are_held():
                         raise self._misfit(vector)
                     fitting = self.views.of_width(self._commit, len(vector))
-                    fitting = view if fitting is whole else narrow(fitting)
-                    found.append(dense.nearest(fitting, vector, self.metric, depth, shards))
+                    allowed = view if fitting is whole else narrow(fitting)
+                    found.append(dense.nearest(allowed, vector, self.metric, depth, shards, whole))
                 elif chunk is not doc:
                     found.append([])
         return found

@@ -17,7 +17,7 @@ MAX_DEPTH = 10_000
 # Fusion always looks this deep, whatever page is asked for, so that pages never overlap.
 FUSION_DEPTH = 100
 # In an answer's parameters: how many of its best matches a pod has left out already.
-SKIPPED = "skipped"
+SKIPPED = "page:skipped"
 MAX_FIELDS = 1000
 MAX_NAME = 1000
 

@@ -158,10 +158,15 @@ def warm_up(view: View, shards: int = 1) -> None:
             _ = part.segment.codes
 
 
-def nearest(view: View, query: Vector, metric: Metric, depth: int, shards: int = 1) -> list[Hits]:
-    """Under `cosine`, all vectors have unit length. Scores do not depend on the layout."""
-    total = _in_all_shards(view, shards)
-    is_exact, resident = total <= EXACT_VECTORS, total * query.nbytes <= RESIDENT_BYTES
+def nearest(
+    view: View, query: Vector, metric: Metric, depth: int, shards: int = 1, whole: View = ()
+) -> list[Hits]:
+    """Under `cosine`, all vectors have unit length. Scores do not depend on the layout.
+
+    `whole` is the view before any filter, whose size says whether vectors may stay in memory.
+    """
+    is_exact = _in_all_shards(view, shards) <= EXACT_VECTORS
+    resident = _in_all_shards(whole or view, shards) * query.nbytes <= RESIDENT_BYTES
     depth = depth if is_exact else _share(depth, shards)
     probe = Probe(query, by_distance=metric != "dot")
     scans = [_Scan(part, probe, metric, resident) for part in view if part.vectors]

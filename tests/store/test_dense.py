@@ -131,3 +131,14 @@ def test_shards_that_each_give_their_share_miss_none_of_the_best(tmp_path, shard
 def test_the_rotation_is_the_one_that_stored_codes_were_made_with(width, expected):
     rotated = codes._rotated(np.arange(width, dtype=np.float32)[None] / width, 1.0)[0]
     assert rotated[[0, 1, 50, -1]] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_filter_that_leaves_one_segment_of_a_large_index_maps_no_vectors(tmp_path, monkeypatch):
+    vectors = topics(np.random.default_rng(4)).astype(np.float32)
+    whole = [Slice(each, each.positions > 0) for each in view_of(tmp_path, vectors[:, None])]
+    monkeypatch.setattr(dense, "EXACT_VECTORS", 0)
+    monkeypatch.setattr(dense, "RESIDENT_BYTES", vectors.nbytes - 1)
+    # Scores would be 0 if they came from the mapping.
+    whole[1].segment.vectors = np.zeros_like(whole[1].segment.vectors)
+    [hits] = dense.nearest(whole[1:2], vectors[7], "dot", 1, whole=whole)
+    assert hits.scores == pytest.approx([max(vectors[: COUNT // 2] @ vectors[7])])
