@@ -34,15 +34,15 @@ class _Word(Occurrences):
         self.holders = postings[1] - postings[0]
 
     @cached_property
-    def documents(self) -> NDArray[np.int32]:
+    def documents(self) -> NDArray[np.int32]:  # type: ignore[override]
         return read_span(self._arrays, "posting_documents", *self._postings)
 
     @cached_property
-    def counts(self) -> NDArray[np.float32]:
+    def counts(self) -> NDArray[np.float32]:  # type: ignore[override]
         return read_span(self._arrays, "posting_counts", *self._postings)
 
     @cached_property
-    def positions(self) -> Positions:
+    def positions(self) -> Positions:  # type: ignore[override]
         return read_span(self._arrays, "positions", *self._places)
 
 
