@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flowrt.errors import FatalError, WorkspaceError
+from flowrt.store import read_only
 
 RESTORE = "Restore the whole workspace from a copy, or index into a new one."
 MAKE_ROOM = "Make room on the disk, and run this command again."
@@ -23,8 +24,9 @@ class Database:
         self.path = path
         if not path.is_file():
             raise WorkspaceError(f"{path} is missing. {RESTORE}")
+        self._frozen = None if write else read_only.freeze_unless_writable(path.parent, path.name)
         with _named_errors(self.path):
-            self.connection = _connect(path, "rw")
+            self.connection = _connect(path, read_only.sqlite_mode(path) if self._frozen else "rw")
             # FULL syncs the log at each commit; with less, a power cut can undo a commit.
             self.connection.execute("PRAGMA synchronous=FULL" if write else "PRAGMA query_only=1")
             self.connection.execute("PRAGMA fullfsync=1")
@@ -121,6 +123,8 @@ class Database:
 
     def close(self) -> None:
         self.connection.close()
+        if self._frozen:
+            self._frozen.close()
 
 
 def _statements(size: int, most: int) -> Iterator[tuple[int, int, int]]:

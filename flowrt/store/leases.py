@@ -2,7 +2,7 @@
 
 A lease is a file that its reader keeps locked. The lock ends with the process, so a reader
 that is killed holds nothing back. The commit is the file's length, which takes no room on a full
-disk and cannot be read half-written.
+disk and cannot be read half-written. A reader that can make no file keeps writers out instead.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import uuid
 from pathlib import Path
 
 from flowrt.errors import WorkspaceError
-from flowrt.store import forks
+from flowrt.store import forks, read_only
 from flowrt.store.elsewhere import at_its_host
 
 NOTHING = sys.maxsize
@@ -22,6 +22,9 @@ FOLDER = "readers"
 
 class Lease:
     def __init__(self, workspace: Path) -> None:
+        self._frozen = read_only.freeze_unless_writable(workspace, FOLDER)
+        if self._frozen:
+            return
         self._path = workspace / FOLDER / uuid.uuid4().hex
         # It gets its real name only once it is locked, or it would pass for a dead reader's.
         draft = self._path.with_suffix(".new")
@@ -29,19 +32,20 @@ class Lease:
             draft.parent.mkdir(exist_ok=True)
             self._file = forks.keep_private(os.open(draft, os.O_CREAT | os.O_RDWR, 0o666))
         except OSError as error:
-            raise WorkspaceError(
-                f"cannot write to {draft.parent}: {error.strerror}. A reader needs that, to keep "
-                "the writer from purging what it reads. Make the workspace writable, or copy it."
-            ) from None
+            raise WorkspaceError(f"cannot write to {draft.parent}: {error.strerror}") from None
         fcntl.flock(self._file, fcntl.LOCK_EX)
         draft.rename(self._path)
 
     def hold(self, commit: int) -> None:
-        os.ftruncate(self._file, 0 if commit == NOTHING else commit + 1)
+        if not self._frozen:
+            os.ftruncate(self._file, 0 if commit == NOTHING else commit + 1)
 
     def close(self) -> None:
-        self._path.unlink(missing_ok=True)
-        os.close(forks.release(self._file))
+        if self._frozen:
+            self._frozen.close()
+        else:
+            self._path.unlink(missing_ok=True)
+            os.close(forks.release(self._file))
 
 
 def oldest_held(workspace: Path) -> int:

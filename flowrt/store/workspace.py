@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from flowrt.errors import RunError, WorkspaceError
-from flowrt.store import forks, leases, soundness
+from flowrt.store import forks, leases, read_only, soundness
 from flowrt.store.database import RESTORE, sync
 from flowrt.store.elsewhere import at_its_host
 from flowrt.store.ledger import Ledger
@@ -36,6 +36,16 @@ def _remedy(workspace: Path, wanted: Manifest) -> str:
     return "".join(f"\n  flowrt {shlex.join(words)}" for words in commands)
 
 
+def _as_built(workspace: Path, wanted: Manifest, otherwise: str) -> str:
+    """How to fit the workspace. Often a `--set` was just left out."""
+    stored = Manifest.read(workspace).variables
+    lacking = [f"{name}={stored[name]}" for name in stored if name not in wanted.variables]
+    if not lacking:
+        return otherwise
+    options = shlex.join(word for pair in lacking for word in ("--set", pair))
+    return f"It was built with `{options}`, so pass that again."
+
+
 def shard_folders(workspace: Path, name: str, store: StoreEntry) -> list[Path]:
     return [workspace / f"{name}-{shard}" for shard in range(store.shards)]
 
@@ -58,12 +68,18 @@ class WriteLock:
                 f"another writer (process {holder}) is using {workspace}. Wait for it to "
                 "finish, or name another workspace with -w."
             ) from None
+        try:
+            self._folder = read_only.exclude_from(workspace)
+        except (OSError, WorkspaceError):
+            os.close(self._file)
+            raise
         forks.keep_private(self._file)
         # Only for that message, so a full disk may leave it out.
         with contextlib.suppress(OSError):
             os.pwrite(self._file, b"%-20d" % os.getpid(), 0)
 
     def close(self) -> None:
+        self._folder.close()
         os.close(forks.release(self._file))
 
 
@@ -170,23 +186,23 @@ def check_store(workspace: Path, manifest: Manifest, name: str, wanted: StoreEnt
             "Give the pod the name that it has in the index flow."
         )
     if stored.shards != wanted.shards:
+        advice = _as_built(workspace, manifest, f"Set its `shards` to {stored.shards}.")
         raise WorkspaceError(
             f"`{name}` has {stored.shards} shards in {workspace}, but the flow asks for "
-            f"{wanted.shards}. Set its `shards` to {stored.shards}. "
-            f"To change the count:{_remedy(workspace, manifest)}"
+            f"{wanted.shards}. {advice} To change the count:{_remedy(workspace, manifest)}"
         )
     if stored.identity | wanted.identity != stored.identity:
+        advice = _as_built(workspace, manifest, "Use the stored settings.")
         raise WorkspaceError(
             f"`{name}` in {workspace} is {spell(stored.identity)}, but the flow has "
-            f"{spell(wanted.identity)}. Use the stored settings. "
-            f"To change them:{_remedy(workspace, manifest)}"
+            f"{spell(wanted.identity)}. {advice} To change them:{_remedy(workspace, manifest)}"
         )
     soundness.check_shards(workspace, shard_folders(workspace, name, stored))
 
 
 def check_encoder(workspace: Path, manifest: Manifest, encoder: Identity) -> None:
     if manifest.encoders and encoder not in manifest.encoders:
-        advice = "Use the stored encoder."
+        advice = _as_built(workspace, manifest, "Use the stored encoder, or another -w.")
         for stored in manifest.encoders:
             if "version" in stored and stored == encoder | {"version": stored["version"]}:
                 advice = (
