@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from flowrt import extras
 from flowrt.errors import RunError, UsageError
 
 LOCAL = "local"
@@ -78,7 +79,7 @@ def connect(address: str) -> None:
                 f"this process uses the Ray at {_address}, so it cannot also use {address}"
             )
         if not importlib.util.find_spec("ray"):
-            raise UsageError("running on Ray needs an extra: pip install 'flowrt[ray]'")
+            raise UsageError(f"running on Ray {extras.needs('ray')}")
         import ray
 
         if not ray.is_initialized():
