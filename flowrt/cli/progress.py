@@ -3,9 +3,8 @@
 import contextlib
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from inspect import iscoroutinefunction
 from time import monotonic, strftime
 from typing import Any
 
@@ -14,22 +13,15 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from flowrt.cli.bottleneck import bottleneck_line, busiest_pod, busy_share
 from flowrt.cli.output import console, excerpt, plain, print_json, table
-from flowrt.routing.lane import PodStats
-from flowrt.runtime.cores import usable_cores
 from flowrt.runtime.index_run import Report
-from flowrt.runtime.planner import is_indexer
 from flowrt.runtime.writes import Write
 from flowrt.sources.reading import Reading
 from flowrt.spec.model import FlowSpec
 
 OUTCOMES = ("indexed", "unchanged", "dropped", "deleted", "failed")
 _SHOWN_FAILURES = 10
-
-
-# A pod that is busy for less of the time than this is not what holds a run back.
-_BOTTLENECK_SHARE = 0.6
-_SECONDS_WORTH_ADVICE = 1.0
 
 
 class Display:
@@ -105,11 +97,6 @@ def _frame(report: Report, expected: int | None, seconds: float) -> RenderableTy
     return Group(ProgressBar(expected, report.received, width=60), Text("\n" + " · ".join(parts)))
 
 
-def busiest_pod(pods: Mapping[str, PodStats]) -> str | None:
-    worked = [name for name, stats in pods.items() if stats.busy_seconds]
-    return max(worked, key=lambda name: pods[name].busy_seconds / pods[name].workers, default=None)
-
-
 def summary(report: Report) -> dict[str, Any]:
     counts = ("workers", "done", "failed", "dropped", "retried", "restarts", "busy_seconds")
     return {
@@ -139,11 +126,11 @@ def print_summary(
     report: Report, skipped: Counter[str] | None = None, spec: FlowSpec | None = None
 ) -> None:
     screen = console()
-    if busiest_pod(report.pods):
+    if any(pod.done or pod.dropped or pod.failed for pod in report.pods.values()):
         pods = table("pod", "workers", "done", "dropped", "failed", "restarts", "busy")
         for name, pod in report.pods.items():
             numbers = (pod.workers, pod.done, pod.dropped, pod.failed, pod.restarts)
-            busy = pod.busy_seconds / pod.workers / max(report.seconds, 1e-3)
+            busy = busy_share(report, pod)
             pods.add_row(name, *(f"{number:,}" for number in numbers), f"{busy:.0%}")
         screen.print(pods, "")
     if report.input_seconds:
@@ -173,33 +160,6 @@ def skipped_line(skipped: Counter[str]) -> str:
     kinds = [f"{count:,} {kind}" for kind, count in skipped.most_common(10)]
     others = skipped.total() - sum(count for _, count in skipped.most_common(10))
     return plain("skipped: " + ", ".join(kinds + [f"{others:,} others"] * bool(others)))
-
-
-def bottleneck_line(report: Report, spec: FlowSpec) -> str | None:
-    """The pod that sets the pace, and the setting that would help."""
-    if not (name := busiest_pod(report.pods)):
-        return None
-    stats, cores = report.pods[name], usable_cores()
-    pod = next(each for each in spec.pods if each.name == name)
-    assert pod.executor
-    share = min(1.0, stats.busy_seconds / stats.workers / max(report.seconds, 1e-3))
-    if share < _BOTTLENECK_SHARE:
-        cause = "start-up" if stats.busy_seconds < _SECONDS_WORTH_ADVICE else "reading the input"
-        return f"bottleneck: {cause}; the busiest pod, {name}, worked {share:.0%} of the time"
-    cls = pod.executor.cls
-    if iscoroutinefunction(cls.process) or iscoroutinefunction(cls.process_batch):
-        advice = "raise its `concurrency`, if the service that it calls allows"
-    elif is_indexer(pod):
-        advice = f"give it `shards: {2 * stats.workers}`, in a new workspace"
-    elif pod.stateful:
-        advice = f"give it `shards: {2 * stats.workers}`, or a larger `batch_size`"
-    elif stats.workers < cores:
-        advice = f"give it `replicas: {min(cores, 4 * stats.workers)}`"
-    else:
-        advice = (
-            f"it has a worker on each of {cores} cores, so more `replicas` help only if it waits"
-        )
-    return f"bottleneck: {name}, busy {share:.0%} of the time; {advice}"
 
 
 def print_preview(changes: Iterable[tuple[str, Write]], reading: Reading, as_json: bool) -> None:
