@@ -17,6 +17,7 @@ from flowrt.server.access import caller
 from flowrt.server.guard import MEDIA_PATH
 from flowrt.server.service import Service
 from flowrt.server.wire import Refusal
+from flowrt.sources.media_files import is_media
 from flowrt.store.catalog import Catalog
 
 _KINDS = ("image/", "video/")
@@ -69,7 +70,8 @@ def _find(workspace: Path, key: Key, scope: stored.Filter | None) -> Response:
             path = os.fsdecode(unquote_to_bytes(urlsplit(doc.uri).path))
             if not (os.path.isfile(path) and os.access(path, os.R_OK)):
                 raise Refusal(404, "`id`: its file has been moved or removed", "id")
-            return _File(path, doc.mime_type)
+            if is_media(path):
+                return _File(path, doc.mime_type)
     raise Refusal(404, "`id`: there is no image or video with this id", "id")
 
 

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from media import picture, write_video
 
 from flowrt import Document, Flow
 
@@ -80,6 +81,20 @@ def test_no_request_or_record_makes_the_server_read_a_file(start, new_project, g
     for id in ("record", "url", "path", str(private), private.as_uri()):
         assert server.http.get("/api/media", params={"id": id}).status_code == 404
     assert server.ids({"embedding": [1, 0, 0]}) == []
+
+
+def test_only_a_real_image_or_video_is_sent_whatever_a_document_claims(start, new_project, gifs):
+    project = new_project(pictures=True)
+    secret, link = project.write("secret", "a password"), project.folder / "link.gif"
+    link.symlink_to(secret)
+    (image := project.folder / "image").write_bytes(gifs["red"])
+    write_video(video := project.folder / "video.mp4", [picture(1), picture(2)])
+    files = [secret, link, image, video.rename(project.folder / "video")]
+    with Flow.load(project.index_flow, project.workspace) as flow:
+        flow.index(Document(id=p.name, uri=p.as_uri(), mime_type="image/gif") for p in files)
+    http = start(project, "search").http
+    statuses = [http.get("/api/media", params={"id": path.name}).status_code for path in files]
+    assert statuses == [404, 404, 200, 200]
 
 
 def test_a_missing_file_and_a_broken_query_are_named(server, data_uri):
