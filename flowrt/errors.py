@@ -75,12 +75,18 @@ class FatalError(RunError):
     """Raised by an executor: no document can succeed, so the run stops."""
 
 
+def nearest(name: str, choices: Iterable[str]) -> str | None:
+    """The choice that a name may be a typo of."""
+    by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return by_lower_case[close[0]] if close else None
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest valid one, or all of them."""
     known = sorted(choices)
-    by_lower_case = {choice.lower(): choice for choice in known}
-    if close := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
-        return f"Did you mean `{by_lower_case[close[0]]}`?"
+    if close := nearest(name, known):
+        return f"Did you mean `{close}`?"
     return f"The choices are: {', '.join(known)}." if known else "There are none to choose from."
 
 

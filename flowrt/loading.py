@@ -10,10 +10,11 @@ from pathlib import Path
 from types import ModuleType, UnionType
 from typing import Any, Union, get_args, get_origin
 
-from flowrt.errors import UsageError, suggest
+from flowrt.errors import UsageError, nearest, suggest
 from flowrt.executor import Executor
 
 _UNIONS = (Union, UnionType)
+_WORK = ("process", "process_batch", "search", "index", "delete", "delete_documents")
 _loaded: dict[tuple[Path, bytes], ModuleType] = {}
 
 
@@ -61,7 +62,31 @@ def load_class(module: str, name: str) -> type[Executor]:
     if name not in classes:
         where = Path(module).name
         raise UsageError(f"{where} has no Executor subclass `{name}`. {suggest(name, classes)}")
+    check_hooks(classes[name])
     return classes[name]
+
+
+def check_hooks(cls: type[Executor]) -> None:
+    """Refuse a class whose code would never run, and so let every document pass unchanged."""
+    for hook in _WORK:
+        if inspect.isgeneratorfunction(method := getattr(cls, hook)) or inspect.isasyncgenfunction(
+            method
+        ):
+            raise UsageError(
+                f"{cls.__name__}.{hook} must not yield. Change documents in place, and set "
+                "`doc.chunks` to make several of one."
+            )
+    if any(map(cls.overrides, _WORK)):
+        return
+    for name, _ in inspect.getmembers(cls, inspect.isfunction):
+        if name.startswith("_") or hasattr(Executor, name):
+            continue
+        # It may only be a helper of `open`.
+        if nearest(name, _WORK) or not cls.overrides("open"):
+            advice = "Subclass `Encoder`." if name == "encode" else suggest(name, _WORK)
+            raise UsageError(
+                f"{cls.__name__} defines `{name}`, but no method that gets documents. {advice}"
+            )
 
 
 def executors_in(module: ModuleType) -> dict[str, type[Executor]]:

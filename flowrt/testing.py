@@ -18,6 +18,7 @@ from flowrt.document import Document
 from flowrt.errors import DocumentError
 from flowrt.executor import Called, Context, Executor
 from flowrt.flow import Flow, StrPath
+from flowrt.loading import check_hooks
 from flowrt.runtime.async_runner import AsyncRunner, finished
 from flowrt.runtime.runner import Runner
 from flowrt.runtime.thread_launcher import ThreadLauncher
@@ -27,6 +28,7 @@ from flowrt.spec.model import PodSpec
 __all__ = ["Bench", "check_crash_and_replay", "load_flow", "opened", "run"]
 
 E = TypeVar("E", bound=Executor)
+T = TypeVar("T")
 # Texts by id, where None is a delete. One call never mixes the two.
 _Writes = Mapping[str, str | None]
 
@@ -38,6 +40,7 @@ class Bench:
     """An open executor, called as a worker calls it: documents are packed both ways."""
 
     def __init__(self, executor: Executor, context: Context, batch_size: int | None = None) -> None:
+        check_hooks(type(executor))
         self.executor, self.context = executor, context
         self._loop, size = asyncio.Runner(), batch_size or executor.default_batch_size
         if executor.is_async():
@@ -69,12 +72,12 @@ class Bench:
 
     def delete(self, ids: Iterable[str]) -> None:
         """Calls `delete`, then `commit`."""
-        self._call("delete", [Document(id=id) for id in ids])
+        self._call("delete", [Document(id=id) for id in _listed(ids)])
 
     def _call(self, call: str, given: Iterable[Document | str]) -> list[Document]:
         docs = [
             Document(id=number, text=doc) if isinstance(doc, str) else doc
-            for number, doc in enumerate(given)
+            for number, doc in enumerate(_listed(given))
         ]
         results: list[Document] = []
         while docs:
@@ -90,6 +93,12 @@ class Bench:
         return results
 
 
+def _listed(items: Iterable[T]) -> Iterable[T]:
+    if isinstance(items, str | Document):
+        raise TypeError(f"pass a list, not one {type(items).__name__}")
+    return items
+
+
 @contextlib.contextmanager
 def opened(executor: Executor, batch_size: int | None = None, **context: Any) -> Iterator[Bench]:
     """Open an executor for several calls. `context` sets fields of its Context."""
@@ -100,6 +109,8 @@ def opened(executor: Executor, batch_size: int | None = None, **context: Any) ->
 
 
 def _context_of(executor: Executor, folder: str) -> Context:
+    if isinstance(executor, type):
+        raise TypeError(f"pass an instance, such as {executor.__name__}(), not the class")
     return Context(
         type(executor).__name__,
         workspace=Path(folder),

@@ -38,6 +38,7 @@ def command_page():
         usage = " ".join(command.collect_usage_pieces(context)[1:])
         lines += [f"## flowrt {name} {usage}".strip() + "\n", inspect.cleandoc(command.help) + "\n"]
         own = (each for each in command.params if each.name not in COMMON_OPTIONS)
+        own = (each for each in own if isinstance(each, click.Option))
         records = [record for each in own if (record := each.get_help_record(context))]
         lines += [f"- `{option}`: {text}" for option, text in records] + [""] * bool(records)
     return "\n".join(lines)

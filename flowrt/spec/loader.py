@@ -2,13 +2,14 @@
 
 import glob
 import graphlib
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from flowrt.errors import FlowError, Problem, UsageError, suggest
+from flowrt.errors import FlowError, Problem, UsageError, nearest, suggest
 from flowrt.spec import dialect, gql_ingest, waves
 from flowrt.spec.model import GATEWAY, RAY_VARIABLE, ExecutorSpec, FlowSpec, PodSpec, ReaderSpec
 from flowrt.spec.schema import (
@@ -28,6 +29,8 @@ from flowrt.spec.uses import located, python_files, resolve
 from flowrt.spec.variables import Variables
 from flowrt.store.indexer import Indexer
 
+log = logging.getLogger("flowrt")
+
 Entry = tuple[PodOptions, Place]
 
 # These are checked key by key, so that each mistake gets its own line.
@@ -42,6 +45,8 @@ def load_spec(
     ray: str | None = None,
 ) -> FlowSpec:
     """A variable comes from `variables`, else the environment, else `fallback`."""
+    if Path(path).is_dir():
+        raise UsageError(f"{path} is a folder. Name a flow first, such as flows/index.yml.")
     if not Path(path).is_file():
         raise UsageError(f"the flow {path} does not exist. `flowrt init` creates the shipped ones.")
     problems: list[Problem] = []
@@ -69,10 +74,18 @@ def load_spec(
     if problems:
         raise FlowError(problems)
     flat = _flatten([waves.assigned(name, pods[name], inputs, options) for name in order], order)
+    _note_typos(source.variables)
     values = source.variables.values
     given = {name: values[name] for name in (*(fallback or ()), *source.variables.given)}
     ray, read = ray or os.environ.get(RAY_VARIABLE) or None, tuple(filter(None, readers))
     return FlowSpec(source.path, options, flat, inputs, file.env, given, read, sql, ray)
+
+
+def _note_typos(variables: Variables) -> None:
+    """An unused variable is no error, since it may be meant for the workspace's other flow."""
+    for name in variables.given.keys() - variables.used:
+        if close := nearest(name, variables.used - variables.given.keys()):
+            log.warning("note: the flow has no variable `%s`. Did you mean `%s`?", name, close)
 
 
 def _flatten(chains: list[list[PodSpec]], names: list[str]) -> tuple[PodSpec, ...]:

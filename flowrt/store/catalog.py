@@ -117,7 +117,11 @@ class Catalog(contextlib.ExitStack):
     def key_of(self, id: str, collection: str | None) -> Key:
         for key in self.keys_of([id], collection):
             return key
-        raise UsageError(f"there is no document with the id {id!r} in {self.workspace}")
+        # A file's id is its whole path.
+        sql = "SELECT id FROM documents WHERE version > 0 AND substr(id, ?) = ? LIMIT 1"
+        longer = self.ledger.db.value(sql, -len(id) - 1, f"/{id}")
+        hint = f". Did you mean {longer!r}?" if longer else ""
+        raise UsageError(f"there is no document with the id {id!r} in {self.workspace}{hint}")
 
     def document(self, key: Key, media: bool = False) -> Document | None:
         """The latest published version of a key, with its chunks."""

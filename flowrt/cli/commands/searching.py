@@ -1,6 +1,9 @@
 """Commands that search: query, eval."""
 
+import contextlib
 import json
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,11 +11,14 @@ import click
 
 from flowrt.cli.options import command, json_option, query_spec, variables_option
 from flowrt.cli.output import excerpt, plain, print_json
-from flowrt.errors import UsageError
+from flowrt.errors import UsageError, WorkspaceError, nearest
 
 if TYPE_CHECKING:
     from flowrt.document import Document
     from flowrt.flow import Flow
+
+# How many documents show which tags there are.
+_SAMPLE = 200
 
 
 def _parse_json(ctx: click.Context, param: click.Parameter, text: str | None) -> Any:
@@ -42,7 +48,7 @@ retrieval_option = click.option(
 
 
 @command("query")
-@click.argument("text", required=False)
+@click.argument("words", metavar="[TEXT]...", nargs=-1)
 @click.option(
     "--file",
     type=click.Path(exists=True, dir_okay=False),
@@ -62,7 +68,7 @@ retrieval_option = click.option(
 @variables_option
 @json_option
 def query(
-    text: str | None,
+    words: tuple[str, ...],
     file: str | None,
     like: str | None,
     vector: Any,
@@ -79,6 +85,7 @@ def query(
     from flowrt.server.replies import search_reply
     from flowrt.store.catalog import Catalog
 
+    text = " ".join(words) if words else None
     options["fields"] = options["fields"] or None
     doc = Document(text=text or "", embedding=_checked_vector(vector))
     kinds = sum([text is not None or vector is not None, file is not None, like is not None])
@@ -89,6 +96,8 @@ def query(
             doc.collection, doc.id = catalog.key_of(like, options["collection"])
     with Flow(query_spec(flow, workspace, variables), workspace, lazy=True) as running:
         answers = running.search([_read(running, file) if file else doc], **options)
+    if not options["fields"]:
+        _point_out_typos(workspace, answers[0].matches, options["filter"], options["sort"])
     if as_json:
         print_json(search_reply(answers))
         return
@@ -103,6 +112,30 @@ def query(
             click.echo(f"     {excerpt(passage)}")
     if not answers[0].matches:
         click.echo("no matches")
+
+
+def _point_out_typos(
+    workspace: Path, matches: list["Document"], filter: Any, sort: str | None
+) -> None:
+    """A tag that no document has is no error, but one close to a real tag's name is a slip."""
+    from flowrt.store.catalog import Catalog
+
+    asked = set() if matches else set(_tags_in(filter))
+    if sort and not any(sort.lstrip("-") in match.tags for match in matches):
+        asked.add(sort.lstrip("-"))
+    if not asked:
+        return
+    with contextlib.suppress(WorkspaceError), Catalog(workspace) as catalog:
+        known = {name for doc in islice(catalog.documents(), _SAMPLE) for name in doc.tags}
+        for name in sorted({each.partition(".")[0] for each in asked - known} - known):
+            if close := nearest(name, known):
+                click.echo(plain(f"for the tag `{name}`, did you mean `{close}`?"), err=True)
+
+
+def _tags_in(filter: Any) -> Iterator[str]:
+    for each in filter if isinstance(filter, list) else [filter or {}]:
+        for key, value in each.items():
+            yield from _tags_in(value) if key in ("$and", "$or", "$not") else [key]
 
 
 def _checked_vector(vector: Any) -> Any:

@@ -12,8 +12,14 @@ const cut = (text, length) => (text.length > length ? `${text.slice(0, length - 
 const spell = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 export const isMedia = (mimeType) => /^(image|video)\//.test(mimeType);
 
+// A table's columns keep their case, and a catalogue has names where others have titles.
+function titleKey(tags) {
+  const keyOf = (name) => Object.keys(tags).find((key) => key.toLowerCase() === name && tags[key]);
+  return keyOf("title") ?? keyOf("name");
+}
+
 export function titleOf({ id, tags = {}, uri }) {
-  return cut(spell(tags.title || tags.caption || (uri ? id.split("/").pop() : id)), 160);
+  return cut(spell((titleKey(tags) && tags[titleKey(tags)]) || tags.caption || (uri ? id.split("/").pop() : id)), 160);
 }
 
 export function player(source, mimeType, label) {
@@ -52,7 +58,7 @@ function passages(match, head, similar, terms, actions) {
   const shown = best.slice(0, MAX_PASSAGES).map(({ text, tags }) => {
     const page = match.chunks.length && tags.page && element("span.tag", {}, `page ${tags.page}`);
     // A record's text begins with its title, which the card already shows.
-    const body = text.startsWith(`${match.tags.title}\n`) ? text.slice(text.indexOf("\n")) : text;
+    const body = text.startsWith(`${titleOf(match)}\n`) ? text.slice(text.indexOf("\n")) : text;
     const prose = match.mimeType === "text/markdown" ? body.replace(MARKDOWN_MARKS, "") : body;
     return element("p.passage", { dir: "auto" }, page, page && " ", highlighted(excerpt(prose, terms), terms));
   });
@@ -72,7 +78,7 @@ function passages(match, head, similar, terms, actions) {
 }
 
 function tagsOf(match) {
-  const { title, ...own } = match.tags;
+  const { [titleKey(match.tags) ?? "title"]: title, ...own } = match.tags;
   const named = Object.entries(own).filter(([, value]) => value !== null && value.length !== 0);
   if (match.collection !== "default") named.unshift(["collection", match.collection]);
   if (titleOf(match) !== match.id) named.unshift(["id", match.id.length > 48 ? `…${match.id.slice(-47)}` : match.id]);
