@@ -1,12 +1,13 @@
 """What set the pace of a run, and which setting would help."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from flowrt.executor import MAX_AUTO_REPLICAS
 from flowrt.routing.lane import PodStats
 from flowrt.runtime.cores import usable_cores
 from flowrt.runtime.index_run import Report
-from flowrt.runtime.planner import is_indexer
+from flowrt.runtime.planner import is_indexer, pool_of
 from flowrt.spec.model import FlowSpec, PodSpec
 
 # A pod that is busy for less of the time than this is not what holds a run back.
@@ -53,7 +54,8 @@ def _advice(pod: PodSpec, workers: int, on_ray: bool) -> str:
         return f"give it `shards: {2 * workers}`, or a larger `batch_size`"
     if on_ray:
         return "give it `replicas: auto`, or the cluster more nodes"
-    most = cls.sizing(pod.executor.recipe.arguments, cores, False).replicas
+    auto = pod.options.model_copy(update={"replicas": "auto", "shards": 1})
+    most = pool_of(replace(pod, options=auto), cores, {}).replicas
     # Less than the default means a real limit, such as that of an encoder on a GPU.
     if most >= min(cores, MAX_AUTO_REPLICAS):
         most = cores

@@ -16,7 +16,7 @@ class Plain(Executor):
 
 class OnCard(Plain):
     @classmethod
-    def sizing(cls, arguments, cores, read_only):
+    def sizing(cls, *given):
         return Sizing(4, 512)
 """
 
