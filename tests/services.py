@@ -55,9 +55,8 @@ def _inside(namespace=None):
 
 def enter_own_network():
     """For good: this thread, and all that it starts, has only loopback."""
-    if not _is_isolated():
-        _libc("unshare", _NEW_NETWORK)
-        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    _libc("unshare", _NEW_NETWORK)
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def install_opensearch():

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError
 
 from flowrt.cluster import actors, nodes
 from flowrt.routing import events as ev
@@ -18,7 +18,7 @@ from flowrt.transport.curve import Ticket
 log = logging.getLogger("flowrt")
 
 # Ray takes up to a minute to call a node dead. Its workers are replaced after this long.
-SILENCE_SECONDS = 10
+LOST_HOST_SECONDS = 10
 _CLOSE_SECONDS = 5
 _NODE_LIST_SECONDS = 1.0
 
@@ -36,6 +36,8 @@ class NodeHost:
         self.memory: dict[int, int] = {}
         self._endings: dict[int, asyncio.Future[Exit]] = {}
         self._loss: str | None = None
+        # As opposed to the actor alone.
+        self.is_node_lost = False
 
     async def run(self, worker: int, papers: Papers, killed: asyncio.Future[Any]) -> Exit:
         if self._loss:
@@ -56,7 +58,7 @@ class NodeHost:
         while True:
             call = _awaitable(self.actor.news.remote(list(self.memory)))
             # Counted in turns, so that a pause of this process is no silence.
-            for silent in range(1, SILENCE_SECONDS + 1):
+            for silent in range(1, LOST_HOST_SECONDS + 1):
                 if (await asyncio.wait([call], timeout=1))[0]:
                     break
                 # Silence is no executor's fault, so no document may time out for it. TCP backs
@@ -64,7 +66,7 @@ class NodeHost:
                 for worker in self._endings:
                     self._tell(ev.Alive(worker, silent + 1.0))
             if not call.done() or call.exception():
-                self._give_up()
+                self._give_up(call.exception() if call.done() else None)
                 return call
             news, memory = call.result()
             self.memory.update({worker: memory[worker] for worker in memory.keys() & self._endings})
@@ -74,15 +76,23 @@ class NodeHost:
                 elif each.worker in self._endings:
                     self._tell(each)
 
-    def _give_up(self) -> None:
+    def _give_up(self, error: BaseException | None) -> None:
         self._loss = f"was lost with the node {self.node.address}"
-        if self._endings:
+        if isinstance(error, ActorDiedError | OutOfMemoryError) and nodes.alive(
+            {nodes.NODE_ID: self.node.id}
+        ):
+            # Ray kills the Host when its node runs out of memory, which a document can cause.
+            self._loss = f"was lost when Ray's actor on {self.node.address} died (out of memory?)"
+            log.warning("Ray says of %s: %s", self.node.address, str(error).strip()[:1000])
+        else:
+            self.is_node_lost = True
+        if self._endings and self.is_node_lost:
             log.warning(
                 "the node %s does not answer; its workers start anew elsewhere", self.node.address
             )
         while self._endings:
             worker, ending = self._endings.popitem()
-            ending.set_result(Exit(worker, self._loss, blameless=True))
+            ending.set_result(Exit(worker, self._loss, self.is_node_lost))
 
     async def close(self) -> None:
         await asyncio.wait([_awaitable(self.actor.close.remote())], timeout=_CLOSE_SECONDS)
@@ -136,12 +146,14 @@ class Hosts:
                 unanswered = await host.listen()
             finally:
                 del self._openings[node.id]
+            if not host.is_node_lost:
+                return
             self.silent.add(node.id)
             try:
                 await unanswered
             except RayError:
-                # Time for Ray to notice, if it is the node that is gone and not just the actor.
-                await asyncio.sleep(SILENCE_SECONDS)
+                # Time for Ray to notice that the node is gone.
+                await asyncio.sleep(LOST_HOST_SECONDS)
             self.silent.discard(node.id)
         except RayError as error:
             opening.set_exception(error)

@@ -1,19 +1,20 @@
 """The gateway's side of a pinned workspace: lines to the nodes, and one on which they call."""
 
 import contextlib
-import os
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
 from flowrt.cluster import nodes
 from flowrt.errors import RunError, WorkspaceError
-from flowrt.spec.model import RAY_VARIABLE
 from flowrt.store import elsewhere
 from flowrt.store.pins import Pin, Pins
 from flowrt.transport import calls
 from flowrt.transport.curve import Ticket
 
+# How long the node of a pinned shard may be away before that is an error.
+LOST_SHARD_SECONDS = 30
 _START_SECONDS = 60
 
 _lock = threading.Lock()
@@ -31,10 +32,12 @@ def uplink(workspace: Path) -> Ticket:
 
 
 def line_to(workspace: Path, pins: Pins, pin: Pin) -> "KeeperLine":
-    nodes.connect(nodes.connected() or os.environ.get(RAY_VARIABLE) or pins.ray)
     workspace = workspace.resolve()
+    key = workspace, pins.folder_of(pin), str(pin)
+    if key not in _lines:
+        pins.refuse_copy(workspace)
+        nodes.connect(nodes.address_for(pins.ray))
     with _lock:
-        key = workspace, pins.folder_of(pin), str(pin)
         return _lines.setdefault(key, KeeperLine(workspace, pins, pin))
 
 
@@ -73,7 +76,11 @@ class KeeperLine:
 
         from flowrt.cluster import actors
 
-        found = nodes.alive(self._pin.labels)
+        # A node that was in use may be restarting, and Ray may list its old self for a while.
+        patience, self._actor = LOST_SHARD_SECONDS if self._actor else 0, None
+        while len(found := nodes.alive(self._pin.labels)) != 1 and patience:
+            patience -= 1
+            time.sleep(1)
         if not found:
             raise lost(self._shards, self._pin)
         if len(found) > 1:

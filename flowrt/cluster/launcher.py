@@ -35,8 +35,6 @@ from flowrt.transport import curve
 
 log = logging.getLogger("flowrt")
 
-# How long the node of a pinned shard may be away before the flow stops.
-LOST_SHARD_SECONDS = 30
 _CLOSE_SECONDS = 10
 
 
@@ -45,6 +43,8 @@ class _Remote:
     pool: str
     shard: int
     seat: Seat
+    # The flow may run without it: it is a replacement, or one of `replicas: auto`.
+    is_optional: bool
     # At first only the node that Ray is asked to prefer.
     node: nodes.Node | None = None
     host: NodeHost | None = None
@@ -62,6 +62,7 @@ class RayLauncher(Launcher):
         self._local = LocalLauncher()
         self.address = self._local.address
         self._remotes: dict[int, _Remote] = {}
+        self._spawned: Counter[tuple[str, int]] = Counter()
         self._news: deque[News] = deque()
         self._bell, self._bell_pull = socket.socketpair()
         self._bell_pull.setblocking(False)
@@ -86,7 +87,10 @@ class RayLauncher(Launcher):
     def spawn(self, worker: int, pool: str, shard: int) -> None:
         pod = self._binding.pods.get(pool)
         if pod and (seat := seat_of(pod, shard, self._binding.pins)):
-            remote = self._remotes[worker] = _Remote(pool, shard, seat)
+            self._spawned[pool, shard] += 1
+            is_successor = self._spawned[pool, shard] > self._binding.pools[pool].replicas
+            is_optional = is_successor or pod.options.replicas == "auto"
+            remote = self._remotes[worker] = _Remote(pool, shard, seat, is_optional)
             self._loop.call_soon_threadsafe(self._begin, self._see_through(worker, remote))
         else:
             self._local.spawn_with(worker, self._papers(pool, None))
@@ -236,8 +240,10 @@ class RayLauncher(Launcher):
                     return group
                 if (seconds := seconds + 1) == 1:
                     self._tell(Output(worker, _waiting_for(seat).encode()))
+                if remote.is_optional:
+                    self._tell(ev.Unplaced(worker))
                 away = 0 if self._hosts.answering(seat.labels) else away + 1
-                if seat.pin and away >= LOST_SHARD_SECONDS:
+                if seat.pin and away >= keepers.LOST_SHARD_SECONDS:
                     raise keepers.lost([f"{remote.pool}-{remote.shard}"], seat.pin)
 
     def _least_busy(self, remote: _Remote) -> nodes.Node | None:

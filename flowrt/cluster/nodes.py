@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 
 from flowrt import extras
 from flowrt.errors import RunError, UsageError
+from flowrt.spec.model import RAY_VARIABLE
 
 LOCAL = "local"
 NODE_ID = "ray.io/node-id"
@@ -66,8 +67,9 @@ def own_address() -> str:
     return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
-def connected() -> str | None:
-    return _address
+def address_for(recorded: str) -> str:
+    """Of a pinned workspace's cluster, which may have another by now than its manifest has."""
+    return _address or os.environ.get(RAY_VARIABLE) or recorded
 
 
 def connect(address: str) -> None:

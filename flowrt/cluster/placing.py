@@ -3,10 +3,11 @@
 import math
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flowrt.cluster import nodes
+from flowrt.errors import UsageError
 from flowrt.loading import parameters, takes_path
 from flowrt.routing.plan import Pool
 from flowrt.spec.model import FlowSpec, PodSpec
@@ -31,10 +32,11 @@ class Placing:
     """`stored` are the pins of a workspace that exists, which say where its shards are."""
 
     def __init__(self, spec: FlowSpec, workspace: Path, stored: Pins | None) -> None:
-        self.address = spec.ray or (stored.ray if stored else nodes.LOCAL)
+        self.address = spec.ray or nodes.address_for(stored.ray if stored else nodes.LOCAL)
         nodes.connect(self.address)
         self._home, self._stored = str(workspace.resolve()), stored
         self._nodes = nodes.alive()
+        self._pods = [pod for pod in spec.pods if pod.executor and seat_of(pod, 0, stored)]
 
     def pins_wanted(self, indexers: Sequence[PodSpec], pools: Mapping[str, Pool]) -> Pins | None:
         """A flow that says nothing about an indexer's place leaves it where it is."""
@@ -48,16 +50,34 @@ class Placing:
         return Pins(self.address, self._home, name, shards) if shards else None
 
     def replicas(self, pod: PodSpec) -> int | None:
-        """What `auto` means: the sum of what each node would run by itself."""
-        if pod.stateful or not leaves_the_gateway(pod):
+        """What `auto` means: what each node would run by itself, within the pod's share."""
+        if not leaves_the_gateway(pod):
             return None
         assert pod.executor
         bundle, total = _bundle(pod), 0
+        arguments, read_only = pod.executor.recipe.arguments, pod.options.read_only
         for node in self._fitting(pod):
-            arguments, read_only = pod.executor.recipe.arguments, pod.options.read_only
             wanted = pod.executor.cls.sizing(arguments, node.cores, read_only).replicas
-            total += min(wanted, node.room_for(bundle))
-        return max(1, min(total, MAX_WORKERS))
+            # An executor can count only the cards of this host.
+            total += (
+                node.room_for(bundle) if "GPU" in bundle else min(wanted, node.room_for(bundle))
+            )
+        shares = [int(self._share(pod, name) / amount + 1e-9) for name, amount in bundle.items()]
+        return max(1, min(total, MAX_WORKERS, *shares))
+
+    def _share(self, pod: PodSpec, resource: str) -> float:
+        """Pods with a count of their own come first, and those with `auto` divide the rest."""
+        fitting = self._fitting(pod)
+        left, sharing = sum(node.resources[resource] for node in fitting), 0
+        for other in self._pods:
+            amount, options = _bundle(other).get(resource, 0), other.options
+            if amount and any(node in fitting for node in self._fitting(other)):
+                if options.replicas == "auto" and not other.stateful:
+                    sharing += 1
+                else:
+                    replicas = 1 if options.replicas == "auto" else options.replicas
+                    left -= amount * replicas * (options.shards or 1)
+        return left / max(1, sharing)
 
     def threads(self, pod: PodSpec, heavy: Mapping[str, int]) -> int:
         """`heavy` gives the count of workers of each heavy pod that is on the cluster."""
@@ -91,6 +111,25 @@ def leaves_the_gateway(pod: PodSpec) -> bool:
     typed = pod.executor.recipe.typed
     names_path = any(takes_path(parameters(cls)[name].annotation) for name in typed)
     return not (options.cache or reads_media or names_path or hasattr(cls, "asks"))
+
+
+def with_its_device(pod: PodSpec) -> PodSpec:
+    """On a cluster, `device: auto` follows `resources.gpus`, and not the gateway's hardware."""
+    assert pod.executor
+    recipe, has_card = pod.executor.recipe, pod.options.resources.gpus > 0
+    parameter = parameters(pod.executor.cls).get("device")
+    if not (parameter and parameter.default == "auto" and leaves_the_gateway(pod)):
+        return pod
+    device = recipe.arguments.get("device", "auto")
+    if device == "cuda" and not has_card:
+        raise UsageError(
+            f"{pod.place}: `{pod.name}` has `device: cuda`, but Ray gives it no card. "
+            "Add `resources: {gpus: 1}`, or a share of one."
+        )
+    if device == "auto":
+        arguments = {**recipe.arguments, "device": "cuda" if has_card else "cpu"}
+        recipe = replace(recipe, arguments=arguments)
+    return replace(pod, executor=replace(pod.executor, recipe=recipe))
 
 
 def _labels(pod: PodSpec) -> Mapping[str, str]:

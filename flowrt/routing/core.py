@@ -26,6 +26,8 @@ MAX_RETRY_AFTER = 600.0
 # From this many deaths in a row, a pod gets documents from all over its queue. So it is given
 # up for dying on any input, and never for a run of bad documents.
 SAMPLE_AFTER_DEATHS = 6
+# Documents that were on more lost hosts than this may be what brings them down.
+MAX_LOST_HOSTS = 3
 
 _DEADLINE, _BATCH_WAIT = attrgetter("deadline"), attrgetter("pool.batch_wait")
 
@@ -64,6 +66,7 @@ class Core:
             ev.Submit: self._on_submit,
             ev.Cancel: self._on_cancel,
             ev.Ready: self._on_ready,
+            ev.Unplaced: self._on_unplaced,
             ev.Alive: self._on_alive,
             ev.Done: self._on_done,
             ev.Raised: self._on_raised,
@@ -316,8 +319,17 @@ class Core:
         if (worker := self.workers.get(event.worker)) and not worker.ready:
             worker.ready, stats = True, worker.lane.stats
             stats.ready += 1
+            stats.workers += worker.is_spare
+            worker.is_spare = False
             stats.starting_seconds = max(stats.starting_seconds, self._now - worker.spawned_at)
             extend_deadline(worker, self._now)
+
+    def _on_unplaced(self, event: ev.Unplaced) -> None:
+        worker = self.workers.get(event.worker)
+        if worker and not worker.ready and any(each.ready for each in worker.lane.workers):
+            worker.lane.stats.workers -= not worker.is_spare
+            worker.is_spare, worker.spawned_at = True, self._now
+            worker.deadline = self._now + (worker.lane.pool.timeout_ready or math.inf)
 
     def _on_alive(self, event: ev.Alive) -> None:
         if (worker := self.workers.get(event.worker)) and worker.ready:
@@ -349,7 +361,8 @@ class Core:
                 self._halt(error)
         parcels = [parcel for task in worker.tasks.values() for parcel in task.parcels]
         for parcel in parcels:
-            if blameless:
+            parcel.lost_hosts += blameless
+            if blameless and parcel.lost_hosts <= MAX_LOST_HOSTS:
                 self.traffic.requeue(lane, parcel)
                 continue
             parcel.lone_crashes += rows == 1

@@ -44,6 +44,7 @@ class Crew:
         lane = worker.lane
         del self.workers[worker.id]
         lane.workers.remove(worker)
+        lane.stats.workers += worker.is_spare
         lane.stats.ready -= worker.ready
         lane.stats.running -= worker.rows
         self._out.append(ev.Kill(worker.id))

@@ -42,6 +42,13 @@ class Ready:
 
 
 @dataclass(slots=True)
+class Unplaced:
+    """A cluster has no room yet for a worker that its pod can do without. Repeated each second."""
+
+    worker: int
+
+
+@dataclass(slots=True)
 class Alive:
     worker: int
     wait: float = 0.0
@@ -85,7 +92,7 @@ class Tick:
     pass
 
 
-Event = Start | Submit | Cancel | Ready | Alive | Done | Raised | Lost | Halt | Tick
+Event = Start | Submit | Cancel | Ready | Unplaced | Alive | Done | Raised | Lost | Halt | Tick
 
 
 @dataclass(slots=True)

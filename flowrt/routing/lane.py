@@ -55,6 +55,8 @@ class Worker:
     spawned_at: float
     deadline: float
     ready: bool = False
+    # It waits for room on a cluster, and until then its pod does not count it.
+    is_spare: bool = False
     failed_starts: int = 0
     tasks: dict[int, Task] = field(default_factory=dict)
 

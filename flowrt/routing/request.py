@@ -89,6 +89,7 @@ class Parcel:
     # A suspect was part of a call that raised or crashed. It runs with nothing beside it.
     suspect: bool = False
     lone_crashes: int = 0
+    lost_hosts: int = 0
     retries: int = 0
     call: str = field(init=False)
     # The oldest request first, and its last stage first: that frees memory soonest.

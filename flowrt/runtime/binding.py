@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from flowrt.cluster.placing import Placing, seat_of
+from flowrt.cluster.placing import Placing, seat_of, with_its_device
 from flowrt.errors import UsageError, WorkspaceError
 from flowrt.routing.plan import Pool
 from flowrt.runtime.cores import usable_cores
@@ -50,6 +50,8 @@ class Binding(contextlib.ExitStack):
         self.cluster = cluster = (
             Placing(spec, workspace, self.pins) if spec.ray or self.pins else None
         )
+        if cluster:
+            self.pods = {name: with_its_device(pod) for name, pod in self.pods.items()}
         stored = self._writer_shards | {name: s.shards for name, s in self._stores.items()}
         self.pools = {
             name: pool_of(pod, cores, stored, cluster.replicas(pod) if cluster else None)

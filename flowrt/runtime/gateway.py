@@ -224,7 +224,7 @@ class Gateway:
                 self._launcher.spawn(order.worker, order.pool, order.shard)
             elif type(order) is ev.Kill:
                 self._kill(order.worker)
-        if self.core.error or type(event) is ev.Ready:
+        if self.core.error or type(event) in (ev.Ready, ev.Unplaced):
             with self._changed:
                 self._changed.notify_all()
 

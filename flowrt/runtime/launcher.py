@@ -34,7 +34,7 @@ class Exit(NamedTuple):
     blameless: bool = False
 
 
-News = Output | Exit | ev.Alive | ev.Halt
+News = Output | Exit | ev.Unplaced | ev.Alive | ev.Halt
 
 
 class Launcher(Protocol):

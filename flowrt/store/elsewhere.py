@@ -81,12 +81,22 @@ def answerer(workspace: Path) -> Callable[[bytes], bytes]:
     def answer(question: bytes) -> bytes:
         try:
             name, entry, arguments, named = codec.loads(question)
+            if not name.startswith("flowrt."):
+                raise ValueError(f"{name} is no function of flowrt's")
             importlib.import_module(name.partition(":")[0])
-            return codec.dumps([0, _functions[name](workspace / entry, *arguments, **named)])
+            return codec.dumps(
+                [0, _functions[name](_inside(workspace, entry), *arguments, **named)]
+            )
         except Exception as error:
             return codec.dumps([getattr(error, "exit_status", 1), describe(error)])
 
     return answer
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if "/" in name or name in ("", ".", ".."):
+        raise ValueError(f"{name!r} is not in the workspace")
+    return folder / name
 
 
 def open_database(entry: Path, file: str = "", write: bool = False) -> Database:
@@ -119,5 +129,5 @@ class _FarDatabase(Database):
 
 @at_its_host
 def _rows(entry: Path, file: str, sql: str, parameters: Any) -> list[Any]:
-    with contextlib.closing(Database(entry / file)) as db:
+    with contextlib.closing(Database(_inside(entry, file) if file else entry)) as db:
         return db.rows(sql, *parameters)

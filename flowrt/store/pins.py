@@ -45,13 +45,13 @@ class Pins:
         return None
 
     def refuse_copy(self, workspace: Path) -> None:
-        """A workspace may move, but a write to a copy would change the original's shards."""
+        """A workspace may move, but a copy's ledger and leases mean nothing to the shards."""
         # A reindex builds in a folder inside the workspace, and moves up from there.
         for original in (Path(self.home), Path(self.home).parent):
             if original != workspace.resolve() and Pins.of(original) == self:
                 raise WorkspaceError(
                     f"{workspace} is a copy of {original}, and leads to the same pinned shards. "
-                    "For a workspace of its own, take a snapshot and restore it."
+                    "For a workspace of its own, take the original's snapshot and restore it."
                 )
 
     def folder_of(self, pin: Pin) -> str:

@@ -89,8 +89,6 @@ def prepare_for_writing(workspace: Path, wanted: Manifest, pods: Sequence[Identi
         _create(workspace, wanted)
         return wanted
     stored = Manifest.read(workspace)
-    if stored.pins:
-        stored.pins.refuse_copy(workspace)
     with contextlib.closing(Ledger(workspace)) as ledger:
         empty = ledger.is_empty()
     differs = (stored.stores, stored.pins) != (wanted.stores, wanted.pins)

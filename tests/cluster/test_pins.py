@@ -10,14 +10,14 @@ from snapshots.states import answers, state_of
 
 from flowrt import Document, Flow, RunError, WorkspaceError
 from flowrt.analytics.session import Session
-from flowrt.cluster import launcher
+from flowrt.cluster import keepers
 from flowrt.snapshots.taking import take_snapshot
 from flowrt.spec.schema import SqlOptions
 from flowrt.store.catalog import Catalog
 from flowrt.store.verify import verify
 from support import INDEX_FLOW, Project
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("pins")]
 
 SQL = "SELECT n, count(*) AS found, min(text) AS least FROM documents GROUP BY n ORDER BY n"
 
@@ -165,7 +165,7 @@ def test_shards_stay_where_they_are(built, disks, ray_cluster):
             Flow.load(path, built.folder / name, ray=ray_cluster.address).__enter__()
 
 
-def test_a_workspace_may_move_but_a_copy_takes_no_write(project, disks, on_ray):
+def test_a_workspace_may_move_but_a_copy_is_refused(project, disks, on_ray):
     path, copy = project.write("index.yml", disks.flow()), project.folder / "copy"
     with Flow.load(path, project.workspace, lazy=True) as flow:
         flow.index(documents(5))
@@ -201,7 +201,7 @@ def test_a_first_attempt_with_wrong_labels_binds_nobody(project, disks, on_ray):
 
 
 def test_a_lost_shard_is_a_named_error_until_its_node_is_back(built, disks, monkeypatch):
-    monkeypatch.setattr(launcher, "LOST_SHARD_SECONDS", 2)
+    monkeypatch.setattr(keepers, "LOST_SHARD_SECONDS", 2)
     workspace, lost = built.folder / "pinned", "the shard chunk_idx-0 is lost: the node with disk=a"
     with Flow.load(built.query_flow, workspace) as flow:
         assert len(flow.search("oil")[0].matches) == 10

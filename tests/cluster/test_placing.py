@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from flowrt import Document, Flow, FlowError, WorkspaceError
+from flowrt import Document, Flow, FlowError, WorkspaceError, codec
 from flowrt.cluster.placing import leaves_the_gateway
 from flowrt.spec.loader import load_spec
+from flowrt.store.elsewhere import answerer
 from flowrt.store.manifest import Manifest
 from support import INDEX_FLOW, PODS, ROOT
 
@@ -66,3 +67,18 @@ def test_a_manifest_of_format_2_keeps_opening(tmp_path):
         assert (manifest.format, pins.ray, pin.labels) == (2, "10.0.0.1:6379", {"disk": "a"})
         assert pins.folder_of(pin) == "/mnt/nvme/00ff"
         manifest.write(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("function", "entry", "arguments"),
+    [
+        ("flowrt.store.manifest:_content", "../index.yml", []),
+        ("flowrt.store.elsewhere:_rows", "idx-0", ["../../other.db", "SELECT 1", []]),
+        ("os:remove", "ledger.db", []),
+    ],
+)
+def test_another_host_reaches_nothing_outside_the_workspace(project, function, entry, arguments):
+    project.workspace.mkdir()
+    answer = answerer(project.workspace)(codec.dumps([function, entry, arguments, {}]))
+    failure, said = codec.loads(answer)
+    assert failure and ("not in the workspace" in said or "no function of flowrt's" in said)

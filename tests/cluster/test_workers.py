@@ -12,7 +12,9 @@ import pytest
 from cluster.work import documents, index_around, write_flow
 from snapshots.states import answers, state_of
 
-from flowrt import Document, Flow, RunError
+from flowrt import Document, Flow, RunError, UsageError
+from flowrt.runtime.binding import Binding
+from flowrt.spec.loader import load_spec
 from support import FLOWRT, wait_until
 
 pytestmark = pytest.mark.ray
@@ -35,6 +37,17 @@ class Where(Executor):
             "cards": os.environ.get("CUDA_VISIBLE_DEVICES"), "secret": os.environ.get("API_KEY"),
             "names": FIRST + late.LAST, "file": __file__,
         }
+"""
+
+BOOM = """
+import time, psutil
+from flowrt import Executor
+
+class Boom(Executor):
+    def process(self, doc):
+        if doc.text == "boom":
+            psutil.Process().parent().parent().kill()
+            time.sleep(60)
 """
 
 
@@ -130,6 +143,41 @@ def test_a_node_that_is_lost_in_mid_run_changes_no_result(project, on_ray, far_n
     assert found == answers(project, "local")
 
 
+def test_pods_share_the_cluster_and_outlive_a_node_that_they_fill(project, on_ray, far_node):
+    filling = {"replicas": "auto", "resources": {"cpus": 1}}
+    pods = {"name": "a", **filling}, {"name": "b", **filling}, {"resources": {"cpus": 2}}
+    with load(project, *pods, lazy=True) as flow:
+        assert [each.workers for each in flow.stats.values()] == [2, 2, 1]
+    with load(project, pods[0]) as flow:
+        assert flow.stats["a"].ready == 6
+        far_node.kill()
+        wait_until(lambda: flow.stats["a"].workers == 2 and flow.is_ready)
+        assert tags(flow)["a"]["names"] == "ashelm"
+
+
+def test_a_document_that_gets_its_host_killed_fails_alone(project, on_ray):
+    """Ray's memory monitor would end the same process."""
+    project.write("boom.py", BOOM)
+    with Flow.load(
+        project.write("flow.yml", "pods: [{uses: 'boom.py:Boom'}]"), project.workspace
+    ) as flow:
+        report = flow.index([Document(id=text, text=text) for text in ("boom", "fine")])
+    assert report.indexed == 1 and "out of memory?" in report.failures[0].error
+
+
+def test_the_device_follows_what_ray_gives(project, on_ray):
+    def encoder(**keys):
+        pod = {"name": "encode", "uses": "TextEncoder", "replicas": "auto", **keys}
+        spec = load_spec(project.write("flow.yml", json.dumps({"pods": [pod]})))
+        made = Binding(spec, project.workspace).deployments()["encode"]
+        return made.setup.recipe["arguments"]["device"], made.pool.replicas
+
+    assert encoder() == ("cpu", 2)
+    assert encoder(resources={"gpus": 0.25}) == ("cuda", 8)
+    with pytest.raises(UsageError, match=r"flow.yml:1: .*Add `resources: \{gpus: 1\}`"):
+        encoder(**{"with": {"device": "cuda"}})
+
+
 def test_a_ranker_apart_from_its_shards_gives_the_same_answers(project, on_ray):
     with Flow.load(project.index_flow, project.workspace) as flow:
         flow.index(documents(200))
@@ -183,7 +231,7 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_command(project, no_p
             asked = subprocess.check_output([*inside, "ip", "-4", "neighbour"], text=True)
         finally:
             server.send_signal(signal.SIGTERM)
-        assert server.wait(60) == 130
+        assert (server.wait(60), server.stderr.read()) == (130, "interrupted\n")
     hosts = [re.sub(r"^\[(::ffff:)?|\]?:\d+$", "", row.split()[4]) for row in sockets.splitlines()]
     assert len(hosts) > 5 and all(ipaddress.ip_address(host).is_loopback for host in hosts), sockets
     # A single packet for the outside would have made the kernel look for the router.

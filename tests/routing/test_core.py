@@ -86,13 +86,48 @@ def test_an_idle_flow_needs_no_ticks():
 
 
 @pytest.mark.parametrize("size", [1, 40])
-def test_losing_a_host_again_and_again_blames_no_document_and_no_pod(size):
+def test_losing_a_few_hosts_blames_no_document(size):
     core = started()
     [send] = submit(core, size)
-    for _ in range(300):
+    for _ in range(3):
         _, spawn = core.handle(ev.Lost(send.worker, "lost its node", blameless=True), 0)
         [send] = core.handle(ev.Ready(spawn.worker), 0)
         assert send.batches[0].size == size
+
+
+def test_a_document_that_brings_down_every_host_fails_in_the_end():
+    core = started()
+    [send] = submit(core)
+    for _ in range(4):
+        _, spawn = core.handle(ev.Lost(send.worker, "lost its node", blameless=True), 0)
+        [send] = core.handle(ev.Ready(spawn.worker), 0)
+    *_, finish = core.handle(ev.Lost(send.worker, "lost its node", blameless=True), 0)
+    assert finish.request.outcomes[0].reason == "the worker lost its node"
+
+
+def test_idle_workers_may_be_lost_with_their_hosts_any_number_of_times():
+    core = started()
+    for _ in range(300):
+        _, spawn = core.handle(ev.Lost(*core.workers, "lost its node", blameless=True), 0)
+        core.handle(ev.Ready(spawn.worker), 0)
+    assert not core.error
+
+
+@pytest.mark.parametrize("has_a_replica", [True, False])
+def test_a_worker_may_wait_for_room_while_another_does_the_work(has_a_replica):
+    core = Core([Pool("pod", replicas=2, timeout_ready=5)], 1 << 20)
+    first, second = core.handle(ev.Start(["pod"]), 0)
+    if has_a_replica:
+        core.handle(ev.Ready(first.worker), 0)
+    for now in range(1, 20):
+        core.handle(ev.Unplaced(second.worker), now)
+        core.handle(ev.Tick(), now)
+    assert bool(core.error) != has_a_replica
+    if has_a_replica:
+        stats = core.stats["pod"]
+        assert (stats.ready, stats.workers) == (1, 1)
+        core.handle(ev.Ready(second.worker), 20)
+        assert (stats.ready, stats.workers) == (2, 2)
 
 
 def test_a_pod_notes_its_slowest_start():
