@@ -51,7 +51,7 @@ class DocumentIndexer(TableIndexer):
         keys = map(column, ("version", "collection", "id"))
         texts = map(column, ("uri", "mime_type", "text"))
         rows = zip(*keys, repeat(()), map(codec.dumps, column("tags")), *texts, media)
-        return list(map(Record._make, rows))
+        return list(map(tuple.__new__, repeat(Record), rows))
 
     def search(self, docs: list[Document]) -> None:
         matches = [match for doc in docs for match in doc.matches]

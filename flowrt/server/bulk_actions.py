@@ -115,6 +115,8 @@ def _paired(lines: list[bytes]) -> tuple[list[int], list[str], list[dict[str, An
 
 def _other_than_names(values: list[Any], most: int) -> list[int]:
     """The rows that hold no string of 1 to `most` characters."""
+    if set(map(type, values)) == {str} and all(values) and max(map(len, values)) <= most:
+        return []
     return [
         n for n, each in enumerate(values) if type(each) is not str or not 0 < len(each) <= most
     ]
