@@ -80,9 +80,10 @@ class Remote:
         direct = urllib.request.proxy_bypass(parts.netloc) or parts.hostname in _LOOPBACK
         self._proxy = None if direct else urllib.request.getproxies().get(parts.scheme)
         trust = ssl.create_default_context(cafile=ca_file) if ca_file else True
+        # Given with each call: aiohttp shows a session's own headers to a proxy, in clear text.
+        self._headers = headers
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=trust),
-            headers=headers,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
         )
@@ -192,7 +193,13 @@ class Remote:
             async with (
                 asyncio.timeout(self._context.timeout),
                 self._session.request(
-                    method, url, data=body, params=params, proxy=self._proxy, allow_redirects=False
+                    method,
+                    url,
+                    data=body,
+                    params=params,
+                    headers=self._headers,
+                    proxy=self._proxy,
+                    allow_redirects=False,
                 ) as response,
             ):
                 content = bytearray()
