@@ -33,21 +33,24 @@ def cards() -> int:
     return min(present, len([name for name in visible.split(",") if name not in ("", "-1")]))
 
 
-def _wants_gpu(device: Device, read_only: bool) -> bool:
+def _wants_gpu(device: Device, read_only: bool, count: int) -> bool:
     # A query is encoded on the CPU long before CUDA could have started.
-    return device == "cuda" or (device == "auto" and not read_only and cards() > 0)
+    return device == "cuda" or (device == "auto" and not read_only and count > 0)
 
 
-def sized(usual: Sizing, device: Device, read_only: bool) -> Sizing:
-    if not _wants_gpu(device, read_only):
-        return usual
-    replicas = min(usual.replicas // _CORES_PER_WORKER, WORKERS_PER_CARD * max(1, cards()))
-    return Sizing(max(1, replicas), GPU_BATCH_SIZE)
+def sizing(device: Device, cores: int, read_only: bool, count: int | None) -> Sizing | None:
+    """For a machine with `count` cards, or with None this one. None if the CPU is to be used."""
+    count = cards() if count is None else count
+    if not _wants_gpu(device, read_only, count):
+        return None
+    count = max(1, count)
+    replicas = min(max(cores // _CORES_PER_WORKER, count), WORKERS_PER_CARD * count)
+    return Sizing(replicas, GPU_BATCH_SIZE)
 
 
 def on_gpu(device: Device, context: Context, load: Callable[[str], Loaded]) -> Loaded | None:
     """What `load` makes for this worker's card, or None if the worker is to use the CPU."""
-    if not _wants_gpu(device, context.read_only):
+    if not _wants_gpu(device, context.read_only, cards()):
         return None
     try:
         return load(_card(context.replica))

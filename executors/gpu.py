@@ -11,8 +11,8 @@ from flowrt.document import Vector
 from flowrt_executors import networks
 from flowrt_executors.models import Embed, Input, ModelFiles, Pooling, Precision, Role, unit
 
-# Rounding alone keeps two vectors of one input far nearer than this.
-_LEAST_AGREEMENT = 0.9
+# Rounding to int8 leaves about 0.99 between two vectors of one input.
+_LEAST_AGREEMENT = 0.97
 
 
 class _GpuModel(Generic[Input]):
@@ -31,8 +31,7 @@ class _GpuModel(Generic[Input]):
         try:
             self.network = networks.load(folder, self.role).to(self.card, dtype)
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise FatalError(f"PyTorch cannot load {self.files.model}: {cause}") from error
+            raise FatalError(f"PyTorch cannot load {self.files.model}: {_cause(error)}") from error
 
     def size(self, item: Input) -> int:
         raise NotImplementedError
@@ -52,6 +51,9 @@ class _GpuModel(Generic[Input]):
             if self.budget <= self.size(items[order[0]]):
                 raise
             self.budget //= 2
+        except torch.AcceleratorError as error:
+            # Every later call in this process would fail too, so the worker must be replaced.
+            raise SystemExit(f"CUDA failed: {_cause(error)}") from error
         else:
             if self.dtype == torch.float32 or np.isfinite(vectors).all():
                 return vectors[np.argsort(order)]
@@ -66,15 +68,23 @@ class _GpuModel(Generic[Input]):
             yield largest_first[start:end]
             start = end
 
-    def check(self, on_cpu: Embed[Input], sample: Input) -> None:
-        """A model's own ONNX file may hold other weights or layers, and queries would use it."""
+    def check(self, sample: Input, on_cpu: Embed[Input] | None) -> None:
+        """`on_cpu` is the model's own ONNX file, which queries use. It may hold other weights."""
+        name = self.files.model
         try:
-            ours, theirs = unit(self([sample])[0]), unit(on_cpu([sample])[0])
-            if ours @ theirs >= _LEAST_AGREEMENT:
-                return
-        except ValueError:
-            pass
-        raise FatalError(f"the ONNX file and the safetensors of {self.files.model} disagree")
+            ours = unit(self([sample])[0])
+        except (Exception, SystemExit) as error:
+            raise FatalError(f"{name} does not run on {self.card}: {_cause(error)}") from error
+        theirs = unit(on_cpu([sample])[0]) if on_cpu else ours
+        if ours.shape != theirs.shape or not ours @ theirs >= _LEAST_AGREEMENT:
+            raise FatalError(
+                f"the ONNX file and the safetensors of {name} disagree; "
+                "if rounding is to blame, `precision: fp32` helps"
+            )
+
+
+def _cause(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 class GpuTextModel(_GpuModel[list[int]]):

@@ -53,9 +53,11 @@ class ImageEncoder(Encoder):
         return {"model": model_identity(model)} | ({"size": size} if size else {})
 
     @classmethod
-    def sizing(cls, arguments: Mapping[str, Any], cores: int, read_only: bool) -> Sizing:
-        usual = super().sizing(arguments, cores, read_only)
-        return devices.sized(usual, arguments.get("device", "auto"), read_only)
+    def sizing(
+        cls, arguments: Mapping[str, Any], cores: int, read_only: bool, cards: int | None = None
+    ) -> Sizing:
+        on_gpu = devices.sizing(arguments.get("device", "auto"), cores, read_only, cards)
+        return on_gpu or super().sizing(arguments, cores, read_only)
 
     def open(self, context: Context) -> None:
         files = self.files
@@ -73,10 +75,9 @@ class ImageEncoder(Encoder):
             from flowrt_executors.gpu import GpuImageModel
 
             model = GpuImageModel(files, card, self.precision)
-            if files.own_onnx(self.precision, "image"):
-                tower = on_cpu()
-                ramp = np.linspace(-1, 1, 3 * self.side**2, dtype=np.float32)
-                model.check(tower, ramp.reshape(3, self.side, self.side))
+            tower = on_cpu() if files.own_onnx(self.precision, "image") else None
+            ramp = np.linspace(-1, 1, 3 * self.side**2, dtype=np.float32)
+            model.check(ramp.reshape(3, self.side, self.side), tower)
             return model
 
         self.images = devices.on_gpu(self.device, context, on_card) or on_cpu()

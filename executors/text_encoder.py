@@ -64,9 +64,11 @@ class TextEncoder(Encoder):
         return chosen | {"model": model_identity(arguments["model"])}
 
     @classmethod
-    def sizing(cls, arguments: Mapping[str, Any], cores: int, read_only: bool) -> Sizing:
-        usual = super().sizing(arguments, cores, read_only)
-        return devices.sized(usual, arguments.get("device", "auto"), read_only)
+    def sizing(
+        cls, arguments: Mapping[str, Any], cores: int, read_only: bool, cards: int | None = None
+    ) -> Sizing:
+        on_gpu = devices.sizing(arguments.get("device", "auto"), cores, read_only, cards)
+        return on_gpu or super().sizing(arguments, cores, read_only)
 
     def open(self, context: Context) -> None:
         files = self.files
@@ -86,8 +88,8 @@ class TextEncoder(Encoder):
             from flowrt_executors.gpu import GpuTextModel
 
             model = GpuTextModel(files, card, self.precision, pooling)
-            if files.own_onnx(self.precision, "text"):
-                model.check(on_cpu(), self.tokenizer.encode("Do both devices agree?").ids)
+            sample = self.tokenizer.encode("Both devices should give this text one vector.").ids
+            model.check(sample, on_cpu() if files.own_onnx(self.precision, "text") else None)
             return model
 
         self.embed = devices.on_gpu(self.device, context, on_card) or on_cpu()

@@ -46,7 +46,9 @@ class TextSegmenter(Executor):
         self.max_tokens = max_tokens
 
     @classmethod
-    def sizing(cls, arguments: Mapping[str, Any], cores: int, read_only: bool) -> Sizing:
+    def sizing(
+        cls, arguments: Mapping[str, Any], cores: int, read_only: bool, cards: int | None = None
+    ) -> Sizing:
         # Cutting a text costs about a third of all that a GPU leaves to the cores.
         return super().sizing(arguments, max(1, cores // 3), read_only)
 

@@ -96,8 +96,13 @@ class Executor:
         return {name: value for name, value in arguments.items() if name not in cls.tuning}
 
     @classmethod
-    def sizing(cls, arguments: Mapping[str, Any], cores: int, read_only: bool) -> Sizing:
-        """`arguments` are those that the flow gives. `read_only` is true in a query flow."""
+    def sizing(
+        cls, arguments: Mapping[str, Any], cores: int, read_only: bool, cards: int | None = None
+    ) -> Sizing:
+        """`arguments` are those that the flow gives. `read_only` is true in a query flow.
+
+        On a cluster, `cores` and `cards` are a node's. `cards` is None for this machine.
+        """
         return Sizing(min(cores, MAX_AUTO_REPLICAS), cls.default_batch_size)
 
     def open(self, context: Context) -> Called:

@@ -78,6 +78,21 @@ def test_a_full_card_halves_the_batches(card, bert):
         encode(encoder, texts)
 
 
+def test_a_cuda_fault_ends_the_worker_and_at_the_start_means_the_cpu(card, bert, monkeypatch):
+    import torch
+
+    from flowrt_executors.gpu import GpuTextModel
+
+    def fault(self, batch):
+        raise torch.AcceleratorError("device-side assert triggered")
+
+    encoder = opened(TextEncoder(bert))
+    monkeypatch.setattr(GpuTextModel, "run", fault)
+    with pytest.raises(SystemExit, match="device-side assert"):
+        encode(encoder, ["cat"])
+    assert not is_on_card(opened(TextEncoder(bert)).embed)
+
+
 def test_a_model_that_overflows_in_half_precision_runs_in_full(card, tmp_path):
     model, _ = tiny_models.save(tmp_path, "BertModel", **tiny_models.TEXT)
     model.embeddings.word_embeddings.weight *= 1e8
@@ -128,6 +143,8 @@ def test_asking_for_an_absent_gpu_stops_the_run(tmp_path, monkeypatch):
 
 def test_a_gpu_gets_few_workers_and_large_batches(card):
     assert TextEncoder.sizing({}, 16, read_only=False) == (4, 512)
+    assert TextEncoder.sizing({}, 96, read_only=False, cards=8) == (32, 512)
+    assert TextEncoder.sizing({}, 16, read_only=False, cards=0) == (16, 32)
     assert TextEncoder.sizing({}, 2, read_only=False) == (1, 512)
     assert TextEncoder.sizing({}, 16, read_only=True) == (16, 32)
     assert TextEncoder.sizing({"device": "cpu"}, 16, read_only=False) == (16, 32)
