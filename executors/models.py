@@ -36,6 +36,8 @@ _ONNX_STEMS = {"image": "vision_model", "text_tower": "text_model"}
 _ONNX_ENDINGS = {"int8": ("_quantized", "_quint8_avx2", ""), "fp32": ("",)}
 # Raise it when the exporter's output changes, so that no cached file is taken for a new one.
 _EXPORT_VERSION = 2
+# Read when ONNX Runtime is imported. Its own switch comes too late: a report is queued by then.
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 
 # ONNX exports leave out the window that these models were trained with.
 _TRAINED_WINDOWS = {
@@ -44,6 +46,8 @@ _TRAINED_WINDOWS = {
     "all-mpnet-base-v2": 384,
     "paraphrase-multilingual-MiniLM-L12-v2": 128,
 }
+_FLAG = "pooling_mode_"
+_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "lasttoken": "last"}
 # These hold only an ONNX export of the sentence-transformers model of the same name.
 _ORIGINALS = {f"Xenova/{name}": f"sentence-transformers/{name}" for name in _TRAINED_WINDOWS}
 
@@ -97,6 +101,21 @@ class ModelFiles:
         prompts = self.config("config_sentence_transformers.json").get("prompts") or {}
         return prompts.get("query", ""), prompts.get("passage") or prompts.get("document", "")
 
+    def pooling(self) -> str:
+        """How the model turns token vectors into one. Several ways are joined with `+`."""
+        config = self.config("1_Pooling/config.json")
+        if not config:
+            return "cls" if self.name.startswith("bge-") else "mean"
+        # Older files have one flag per way.
+        flags = [name for name, is_on in config.items() if name.startswith(_FLAG) and is_on]
+        ways = config.get("pooling_mode") or [flag.removeprefix(_FLAG) for flag in flags] or "mean"
+        return "+".join(_POOLINGS.get(way, way) for way in ([ways] if type(ways) is str else ways))
+
+    @property
+    def has_dense_layer(self) -> bool:
+        modules = self.find("modules.json")
+        return modules is not None and ".Dense" in modules.read_text()
+
     @property
     def has_text_tower(self) -> bool:
         return {"text_config", "vision_config"} <= self.config("config.json").keys()
@@ -143,12 +162,6 @@ class ModelFiles:
                 f"the model {self.model} has no ONNX file, and making one needs the `vision` "
                 "extra: run `pip install '.[vision]'` in flowrt's folder"
             )
-        modules = self.find("modules.json")
-        if modules and ".Dense" in modules.read_text():
-            raise FatalError(
-                f"the model {self.model} ends in a Dense layer, which flowrt does not run; "
-                "choose another model"
-            )
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             draft = Path(scratch, "draft")
             draft.mkdir()
@@ -157,7 +170,13 @@ class ModelFiles:
             print(f"converting {self.name} to ONNX, once", file=sys.stderr, flush=True)
             program = [sys.executable, "-P", "-m", "flowrt_executors.onnx_export"]
             command = [*program, scratch, str(draft), *options]
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                env=os.environ | _NO_TELEMETRY,
+            )
             if done.returncode:
                 lines = done.stderr.splitlines()
                 cause = next(
@@ -205,9 +224,9 @@ class ModelFiles:
 
 def open_session(weights: Path, threads: int, rounded: bool = False) -> Any:
     """An ONNX Runtime session on the CPU, whose idle threads leave their cores to other workers."""
+    os.environ.update(_NO_TELEMETRY)
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from flowrt import Context, Document, Encoder
+from flowrt import Context, Document, Encoder, FatalError
 from flowrt.document import Vector
 from flowrt.executor import Sizing
 from flowrt_executors import devices
@@ -74,7 +74,7 @@ class TextEncoder(Encoder):
         files = self.files
         self.tokenizer = files.tokenizer()
         self.tokenizer.enable_truncation(self.max_tokens or files.window())
-        pooling = self.pooling or _pooling_of(files)
+        pooling = self.pooling or _pooling_of(files, is_indexing=not context.read_only)
         query, passage = files.prompts()
         self.prefixes = {
             True: query if self.query_prefix is None else self.query_prefix,
@@ -134,8 +134,14 @@ class _CpuModel:
         return states.mean(0) if self.pooling == "mean" else states[-(self.pooling == "last")]
 
 
-def _pooling_of(files: ModelFiles) -> Pooling:
-    config = files.config("1_Pooling/config.json")
-    if config.get("pooling_mode_cls_token") or (not config and files.name.startswith("bge-")):
-        return "cls"
-    return "last" if config.get("pooling_mode_lasttoken") else "mean"
+def _pooling_of(files: ModelFiles, is_indexing: bool) -> Pooling:
+    """Refuses to index with part of a model. Vectors that are stored can still be searched."""
+    named = files.pooling()
+    known: Pooling | None = next((way for way in get_args(Pooling) if way == named), None)
+    if is_indexing and (files.has_dense_layer or not known):
+        lack = "ends in a Dense layer" if known else f"pools by `{named}`"
+        raise FatalError(
+            f"the model {files.model} {lack}, which flowrt does not run; "
+            "choose another model, or set `pooling` to do without"
+        )
+    return known or "mean"

@@ -53,10 +53,3 @@ def test_a_failed_export_names_its_cause_and_leaves_nothing_to_be_reused(tmp_pat
     with pytest.raises(FatalError, match=r"cannot convert .*no-such-kind"):
         ModelFiles(tmp_path).onnx()
     assert [path.suffix for path in (tmp_path / "cache/flowrt/onnx").iterdir()] == [".lock"]
-
-
-def test_a_model_is_not_exported_without_its_last_layer(tmp_path):
-    (tmp_path / "config.json").write_text("{}")
-    (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.models.Dense"}]')
-    with pytest.raises(FatalError, match="Dense layer"):
-        ModelFiles(str(tmp_path)).onnx()

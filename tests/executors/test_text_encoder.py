@@ -1,9 +1,11 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from flowrt import Context, Document
+from flowrt import Context, Document, FatalError
 from flowrt_executors.models import DEFAULT_TEXT_MODEL, ModelFiles
 from flowrt_executors.text_encoder import TextEncoder
 
@@ -60,6 +62,44 @@ def test_a_folder_brings_its_own_pooling_window_and_prefixes(encoder, tmp_path):
         vectors(local, "oak", queries=True) == vectors(opened(pooling="cls"), "find: oak")
     ).all()
     assert not np.allclose(vectors(local, "oak"), vectors(encoder, "oak"), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("config", "way"),
+    [
+        ({"pooling_mode": "cls"}, "cls"),
+        ({"pooling_mode": ["lasttoken"]}, "last"),
+        ({"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}, "mean"),
+        ({"pooling_mode_max_tokens": True}, None),
+        ({"pooling_mode": ["cls", "mean"]}, None),
+    ],
+)
+def test_pooling_is_read_in_either_spelling_or_refused(tmp_path, config, way):
+    hub = ModelFiles(DEFAULT_TEXT_MODEL)
+    (tmp_path / "tokenizer.json").symlink_to(hub.require("tokenizer.json"))
+    (tmp_path / "model.onnx").symlink_to(hub.require("onnx/model_quantized.onnx"))
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text(json.dumps(config))
+    if way:
+        assert opened(model=tmp_path).embed.pooling == way
+        (tmp_path / "modules.json").write_text('[{"type": "sentence_transformers.models.Dense"}]')
+    with pytest.raises(FatalError, match="Dense layer" if way else "pools by"):
+        opened(model=tmp_path)
+
+
+def test_every_window_of_a_long_text_counts():
+    encoder = opened(max_tokens=16)
+    parts = []
+    encoder.embed = lambda ids: parts.extend(ids) or np.ones((len(ids), 2), np.float32)
+    vectors(encoder, "moss " * 140)
+    assert list(map(len, parts)) == [16] * 10
+
+
+def test_onnx_runtime_keeps_no_telemetry(tmp_path):
+    weights = ModelFiles(DEFAULT_TEXT_MODEL).onnx()
+    program = f"from flowrt_executors.models import open_session; open_session({str(weights)!r}, 1)"
+    subprocess.run([sys.executable, "-c", program], env={"HOME": str(tmp_path)}, check=True)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_precision_is_no_part_of_the_identity():
