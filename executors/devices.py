@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from flowrt import Context, FatalError
+from flowrt import Context, FatalError, extras
 from flowrt.executor import Sizing
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -64,9 +64,7 @@ def on_gpu(device: Device, context: Context, load: Callable[[str], Loaded]) -> L
 
 def _card(replica: int) -> str:
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise FatalError(
-            "a GPU needs the `gpu` extra: run `pip install '.[gpu]'` in flowrt's folder"
-        )
+        raise FatalError(f"a GPU {extras.needs('gpu')}")
     import torch
 
     if not torch.version.cuda:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 import xxhash
 
-from flowrt import FatalError
+from flowrt import FatalError, extras
 from flowrt.document import Vector
 
 if TYPE_CHECKING:
@@ -159,8 +159,7 @@ class ModelFiles:
         """In a process of its own, so that no worker keeps PyTorch in memory."""
         if not all(map(importlib.util.find_spec, ("onnx", "torch", "transformers"))):
             raise FatalError(
-                f"the model {self.model} has no ONNX file, and making one needs the `vision` "
-                "extra: run `pip install '.[vision]'` in flowrt's folder"
+                f"the model {self.model} has no ONNX file, and making one {extras.needs('vision')}"
             )
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             draft = Path(scratch, "draft")

@@ -43,7 +43,7 @@ def test_a_models_own_onnx_files_come_first_and_need_no_extra(tmp_path, monkeypa
 def test_a_missing_extra_is_one_line_with_the_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     (tmp_path / "config.json").write_text("{}")
-    with pytest.raises(FatalError, match=r"\A.*pip install '\.\[vision\]'.*\Z"):
+    with pytest.raises(FatalError, match=r"\A.*`vision` extra.* install .*torch.*\Z"):
         ModelFiles(tmp_path).onnx()
 
 
