@@ -205,3 +205,10 @@ def test_a_click_on_a_facet_filters(page, start, new_project):
     expect(titles(page)).to_have_text(["t1"])
     page.get_by_role("button", name="elm", pressed=True).click()
     expect(titles(page)).to_have_text(["t0", "t1", "t3"])
+
+
+def test_a_product_is_headed_by_its_name(page, start, new_project):
+    server = start(new_project(), "serve", "index.yml")
+    server.index({"id": "007", "text": "Red tent\nSleeps two.", "tags": {"Name": "Red tent"}})
+    page.goto(f"{server.url}/?q=tent")
+    expect(titles(page)).to_have_text(["Red tent"])
