@@ -13,6 +13,7 @@ from fsspec.core import url_to_fs
 
 from flowrt import codec
 from flowrt.snapshots.tables import Slice
+from flowrt.sources import media_files
 from flowrt.sources.places import redacted
 from flowrt.store.shard import Record
 
@@ -68,11 +69,15 @@ class Files:
         try:
             with _opened(record.uri, MAX_MEDIA_BYTES) as file:
                 blob = file.read()
+            is_known = checksum == xxhash.xxh3_128_hexdigest(blob)
+            is_served = record.mime_type.startswith(("image/", "video/"))
+            if path and is_served and not (is_known or media_files.is_media(path)):
+                raise OSError("It is no image or video")
         except Exception as error:
             reason = getattr(error, "strerror", None) or redacted(str(error))
             self._warn("missing", f"{path or record.uri!r} is left out: {reason}")
             return record
-        if checksum and checksum != xxhash.xxh3_128_hexdigest(blob):
+        if checksum and not is_known:
             self._warn("changed", f"{path or record.uri!r} has changed since it was indexed")
         return record._replace(media=codec.dumps([blob, *rest]))
 

@@ -71,3 +71,11 @@ def test_media_from_a_remote_input_is_taken_and_other_links_are_not_followed(pro
     restore(snapshot_of(project), project.folder / "new", None, False)
     blobs = {id: doc.blob for id, doc in stored(project.folder / "new").items()}
     assert blobs == {"read": b"pixels", "link": None}
+
+
+def test_a_file_that_became_a_link_to_a_secret_is_left_out(project):
+    (link := project.folder / "a.png").symlink_to(project.write("secret", "a password"))
+    write(project, [Document(id="a", uri=link.as_uri(), mime_type="image/png")])
+    assert "no image or video" in project.run("snapshot", "copy", status=3).stderr
+    restore(snapshot_of(project), project.folder / "new", None, False)
+    assert stored(project.folder / "new")["a"].blob is None
