@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from flowrt import codec
+from flowrt import codec, extras
 from flowrt.errors import FlowrtError, RunError, UsageError
 from flowrt.runtime.cores import usable_cores
 from flowrt.spec.schema import SqlOptions
@@ -46,7 +46,7 @@ class EngineProcess:
     def __init__(self, options: SqlOptions) -> None:
         cls, extra = ENGINES[options.engine]
         if importlib.util.find_spec(options.engine) is None:
-            raise MissingEngineError(f"SQL needs an extra: pip install 'flowrt[{extra}]'")
+            raise MissingEngineError(f"SQL {extras.needs(extra)}")
         self.memory = int(options.memory)
         self._spill = tempfile.TemporaryDirectory(prefix="flowrt-sql-", ignore_cleanup_errors=True)
         threads = max(1, min(usable_cores(), self.memory // _THREAD_BYTES))

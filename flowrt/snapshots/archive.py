@@ -17,6 +17,7 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from pydantic import BaseModel, Field, StringConstraints, ValidationError, field_validator
 
+from flowrt import extras
 from flowrt.errors import FlowrtError, RunError, UsageError
 from flowrt.snapshots import tables
 from flowrt.sources.places import without_secrets
@@ -81,7 +82,7 @@ class _Place:
                 self._system, root = url_to_fs(address)
             except ImportError:
                 if re.match("s3a?://", address):
-                    raise UsageError("S3 needs an extra: pip install 'flowrt[s3]'") from None
+                    raise UsageError(f"S3 {extras.needs('s3')}") from None
                 raise
         self._root = root.rstrip("/")
 
