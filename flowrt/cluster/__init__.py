@@ -1,1 +1,1 @@
-"""Running on Ray. Only `nodes` and `placing` may be imported before `nodes.connect`."""
+"""Running on Ray. Only `actors`, `hosts` and `launcher` import it when they are imported."""

@@ -14,6 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from flowrt.cluster import nodes
+from flowrt.cluster.scratch import scratch_folder
 from flowrt.errors import RunError
 from flowrt.runtime.fork_server import Papers
 from flowrt.runtime.launcher import Exit, LocalLauncher, Output
@@ -58,8 +59,9 @@ class Host:
         """Returns the folder under which the files now are."""
         _check_fit(gateway_version, ticket)
         self._lock = threading.Lock()
-        self._launcher = LocalLauncher()
-        folder = f"{self._launcher.folder}/files"
+        scratch = scratch_folder()
+        self._launcher = LocalLauncher(scratch)
+        folder = f"{scratch}/files"
         for name, content in files.items():
             path = Path(folder + name)
             path.parent.mkdir(parents=True, exist_ok=True)

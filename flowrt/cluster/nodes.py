@@ -1,15 +1,12 @@
 """This process's one connection to Ray, and the nodes that it finds there."""
 
-import atexit
 import contextlib
 import importlib.util
 import logging
 import os
 import secrets
-import shutil
 import signal
 import socket
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,6 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from flowrt import extras
+from flowrt.cluster.scratch import scratch_folder
 from flowrt.errors import RunError, UsageError
 from flowrt.spec.model import RAY_VARIABLE
 
@@ -126,7 +124,6 @@ def _host_and_port(address: str) -> tuple[str, int]:
 def _start_private() -> None:
     from unittest.mock import patch
 
-    import ray
     from ray._private import node, ray_constants
 
     # Given a loopback address, Ray swaps in the public one, unless it is told to stand alone.
@@ -139,9 +136,7 @@ def _start_private() -> None:
         RAY_enable_worker_prestart="0",
     )
     # Not under TMPDIR, because Ray's socket paths leave little room.
-    folder = tempfile.mkdtemp(prefix="flowrt-ray-", dir="/tmp")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    atexit.register(ray.shutdown)
+    folder = scratch_folder("/tmp")
     # With the dashboard and usage reports off, the dashboard's process would still start, and
     # ask cloud metadata services where it runs. No option leaves it, or the autoscaler, out.
     with patch.object(node.Node, "start_api_server"), patch.object(node.Node, "start_monitor"):

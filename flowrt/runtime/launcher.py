@@ -74,9 +74,9 @@ _BOOT = "import sys; from flowrt.runtime.fork_server import main; main(*sys.argv
 class LocalLauncher(Launcher):
     """Workers are children of a fork server, never of the gateway."""
 
-    def __init__(self) -> None:
-        self.folder = private_folder()
-        self.address = f"ipc://{self.folder}/gateway"
+    def __init__(self, folder: str | None = None) -> None:
+        self._folder = folder or private_folder()
+        self.address = f"ipc://{self._folder}/gateway"
         self._pids: dict[int, int | None] = {}
         self._has_spawned = False
         self._start_server()
@@ -87,7 +87,7 @@ class LocalLauncher(Launcher):
         self._news = msgpack.Unpacker()
         with theirs:
             self._server = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _BOOT, self.folder, self.address],
+                [sys.executable, "-P", "-u", "-c", _BOOT, self._folder, self.address],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 # One BLAS thread makes forking safe. A session of its own keeps Ctrl-C away.
@@ -163,7 +163,7 @@ class LocalLauncher(Launcher):
         except subprocess.TimeoutExpired:
             self._server.kill()
             self._server.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _ending(code: int) -> str:

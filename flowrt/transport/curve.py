@@ -11,6 +11,7 @@ from zmq.utils import z85
 # A connection ends once the other host has acknowledged nothing for this long. The kernel does
 # the asking, because ZeroMQ's own heartbeats also give up on a paused peer or a long message.
 SILENCE_SECONDS = 20
+_HANDSHAKE_SECONDS = 5
 _ZAP_ADDRESS = "inproc://zeromq.zap.01"
 _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
@@ -29,6 +30,8 @@ def listen(socket: zmq.Socket[bytes], host: str) -> Ticket:
     server_key, socket.curve_secretkey = zmq.curve_keypair()
     admitted, secret_key = zmq.curve_keypair()
     socket.curve_server = True
+    # ZeroMQ holds whatever a peer sends until its key has been checked.
+    socket.handshake_ivl = _HANDSHAKE_SECONDS * 1000
     # Without a handler, anyone who knew the server's public key would get in.
     handler = socket.context.socket(zmq.REP)
     handler.bind(_ZAP_ADDRESS)

@@ -205,7 +205,10 @@ def test_a_killed_command_leaves_no_worker_and_no_secret_in_a_log(project, on_ra
     assert not any(b"open-sesame" in log or b"secret_key" in log for log in logs)
 
 
-def test_a_private_ray_stays_on_loopback_and_ends_with_the_command(project, no_process_left):
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_private_ray_stays_on_loopback_and_ends_with_the_command(
+    project, no_process_left, ending
+):
     """With a route to the outside, which leads nowhere, Ray has an address that it would prefer."""
     steps = [
         "ip link set lo up",
@@ -229,9 +232,15 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_command(project, no_p
             inside = ["nsenter", f"--net=/proc/{server.pid}/ns/net"]
             sockets = subprocess.check_output([*inside, "ss", "-Htuan"], text=True)
             asked = subprocess.check_output([*inside, "ip", "-4", "neighbour"], text=True)
+            commands = " ".join(" ".join(each.cmdline()) for each in no_process_left())
         finally:
-            server.send_signal(signal.SIGTERM)
-        assert (server.wait(60), server.stderr.read()) == (130, "interrupted\n")
+            server.send_signal(ending)
+        if ending == signal.SIGTERM:
+            assert (server.wait(60), server.stderr.read()) == (130, "interrupted\n")
+    folders = set(re.findall(r"(?:/\w+)+/flowrt-ray-\w+", commands))
+    wait_until(lambda: not no_process_left(), seconds=120)
+    # Ray's own, and one for the workers of each flow.
+    assert len(folders) == 3 and not any(map(os.path.exists, folders))
     hosts = [re.sub(r"^\[(::ffff:)?|\]?:\d+$", "", row.split()[4]) for row in sockets.splitlines()]
     assert len(hosts) > 5 and all(ipaddress.ip_address(host).is_loopback for host in hosts), sockets
     # A single packet for the outside would have made the kernel look for the router.
