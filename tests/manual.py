@@ -31,6 +31,8 @@ ADDRESS = re.compile(r"(localhost|127\.0\.0\.1):45678")
 # These need a cluster or another server.
 OUT_OF_REACH = re.compile(r"--ray|opensearch://")
 _BLOCK = re.compile(r"(?:`([\w./-]+)`:\n\n)?^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# For the pages that search without having indexed.
+_INDEXED = "indexed"
 _STUB = "import flowrt\nclass {}(flowrt.Executor):\n    def __init__(self, **given): ..."
 _NEWS = [
     {"id": "report-17", "text": "Oil prices rose.", "year": 2020, "date": "2020-03-01"},
@@ -56,7 +58,7 @@ def furnish(project):
     for path in project.folder.glob("flows/**/*.yml"):
         text = re.sub(r"uses: (Text\w+)", rf"uses: {STAND_INS}:\1", path.read_text())
         path.write_text(text.replace("!ImageEncoder", f"jtype: {STAND_INS}:ImageEncoder"))
-    project.records("corpus.jsonl", _NEWS)
+    project.run("index", "flows/index.yml", project.records("corpus.jsonl", _NEWS), "-w", _INDEXED)
     for folder in ("notes", "docs"):
         project.write(f"{folder}/pricing.md", "We decided on a price per seat.")
     project.write("gifs/captions.csv", "path,caption\ndance.gif,a cat is dancing\n")
@@ -104,7 +106,7 @@ class Reader(contextlib.ExitStack):
 
     def _need_workspace(self):
         if not self.project.workspace.exists():
-            self.project.run("index", "flows/index.yml", "corpus.jsonl")
+            (self.project.folder / _INDEXED).rename(self.project.workspace)
 
     def _served(self, text):
         """The text, with the address of a real server in place of the default one."""
