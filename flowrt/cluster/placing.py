@@ -57,11 +57,13 @@ class Placing:
         bundle, total = _bundle(pod), 0
         arguments, read_only = pod.executor.recipe.arguments, pod.options.read_only
         for node in self._fitting(pod):
-            wanted = pod.executor.cls.sizing(arguments, node.cores, read_only).replicas
-            # An executor can count only the cards of this host.
-            total += (
-                node.room_for(bundle) if "GPU" in bundle else min(wanted, node.room_for(bundle))
-            )
+            room = node.room_for(bundle)
+            # A pod's `gpus` already says how many of its workers share a card.
+            if "GPU" not in bundle:
+                room = min(
+                    room, pod.executor.cls.sizing(arguments, node.cores, read_only, 0).replicas
+                )
+            total += room
         shares = [int(self._share(pod, name) / amount + 1e-9) for name, amount in bundle.items()]
         return max(1, min(total, MAX_WORKERS, *shares))
 
