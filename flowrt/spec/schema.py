@@ -290,7 +290,7 @@ class InputSpec(Keys):
     decimal: Literal[".", ","] | None = key(None, "The decimal mark. By default detected.")
     sheet: str | None = key(None, "The sheet of a workbook that holds the records.")
     encoding: Annotated[str, AfterValidator(_encoding)] | None = key(
-        None, "The encoding of text files, unless it is Unicode or Windows-1252."
+        None, "The code page of text that is not Unicode. By default it is detected."
     )
 
 

@@ -60,7 +60,9 @@ _INPUT_OPTIONS = (
     click.option("--delimiter", callback=_delimiter, help="The character between cells."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
     click.option("--sheet", help="The sheet of a workbook that holds the records."),
-    click.option("--encoding", help="Unless text is in Unicode or Windows-1252."),
+    click.option(
+        "--encoding", help="The code page of text that is not Unicode. By default it is detected."
+    ),
 )
 
 
