@@ -208,6 +208,9 @@ class _Parser:
             return Group("all" if key == "$and" else "any", parts)
         if key.startswith("$"):
             return self.comparison(key, value, path)
+        is_amount = type(value) in (int, float) or isinstance(value, dt.date) or period(value)
+        if path and is_amount and f"${key}" in ("$eq", "$ne", *_ORDERINGS):
+            raise self.wrong(f"write `${key}` to compare, or `{path}.{key}` for a nested tag")
         path = f"{path}.{key}" if path else key
         if isinstance(value, Mapping):
             return self.filter(value, path, depth + 1)

@@ -81,6 +81,8 @@ def nested(depth):
         ({"a": {"$lt": None}}, "takes a number"),
         ({"a": {"$exists": 1}}, "true or false"),
         ({"a": {}}, "is empty"),
+        ({"a": {"lt": 100}}, r"`\$lt` to compare, or `a.lt`"),
+        ({"a": {"gte": "2020-01-31"}}, r"`\$gte`"),
         ({"$or": []}, "one or more"),
         ({"a": float("nan")}, "NaN"),
         ({"a": 2**64}, "64 bits"),

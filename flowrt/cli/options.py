@@ -101,7 +101,7 @@ def index_spec(flow: str | None, manifest: "Manifest", variables: dict[str, str]
     if not flow and (lacking := [name for name in manifest.withheld if name not in known]):
         options = " ".join(f"--set {name}=..." for name in lacking)
         raise UsageError(f"a workspace stores no variable that may be a secret. Pass {options}")
-    return load_spec(flow or manifest.flow, known, manifest.variables)
+    return load_spec(flow or _trusted(Path(manifest.flow)), known, manifest.variables)
 
 
 def query_spec(
@@ -110,7 +110,7 @@ def query_spec(
     """The flow that was named or, with the variables that built the workspace, its query flow."""
     from flowrt.errors import UsageError
     from flowrt.spec.loader import load_spec
-    from flowrt.store.manifest import Manifest
+    from flowrt.store.manifest import MANIFEST_FILE, Manifest
 
     if flow:
         return load_spec(flow, variables, ray=ray).read_only()
@@ -118,4 +118,17 @@ def query_spec(
     path = Path(manifest.flow).with_name("query.yml")
     if not path.is_file():
         raise UsageError(f"there is no query flow at {path}; name one")
-    return load_spec(path, variables, manifest.variables, ray).read_only()
+    _trusted(workspace / MANIFEST_FILE)
+    return load_spec(_trusted(path), variables, manifest.variables, ray).read_only()
+
+
+def _trusted(path: Path) -> Path:
+    """A flow is a program, so another user's runs only where the command names it."""
+    from flowrt.errors import UsageError
+
+    if path.exists() and path.stat().st_uid not in (0, os.geteuid()):
+        raise UsageError(
+            f"{path} belongs to another user, and a flow can run any code. Name a flow that you "
+            "trust; `flowrt status` shows the one that built the workspace."
+        )
+    return path

@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+from flowrt import UsageError
+from flowrt.cli.options import query_spec
 
 RECORDS = [
     {"id": "tea", "text": "Green tea. Hot water.", "year": 2019},
@@ -52,3 +57,14 @@ def test_delete_by_filter_and_by_id(stocked):
     assert "1 deleted" in done.stdout
     assert "no document with the id 'tea'" in done.stderr
     assert stocked.json("status")["chunks"] == 0
+
+
+def test_another_users_flow_runs_only_when_it_is_named(project, monkeypatch):
+    project.run("index", "index.yml", project.records("a.jsonl", [{"id": "a", "text": "Oak."}]))
+    if os.geteuid():
+        monkeypatch.setattr(os, "geteuid", lambda: 54321)
+    else:
+        os.chown(project.query_flow, 54321, -1)
+    with pytest.raises(UsageError, match="belongs to another user"):
+        query_spec(None, project.workspace, {})
+    assert query_spec(str(project.query_flow), project.workspace, {}).pods
