@@ -1,7 +1,8 @@
 """Reorders the best matches with a model that reads the query and a passage together."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from annotated_types import Ge, Le
@@ -12,6 +13,7 @@ from flowrt_executors.models import ModelFiles, Precision, open_session
 
 # A passage is cut to the model's window anyway, so more text than this is not tokenised.
 _CHARACTERS_PER_TOKEN = 20
+_DEPTH = 20
 
 
 class CrossEncoderReranker(Executor):
@@ -21,8 +23,7 @@ class CrossEncoderReranker(Executor):
 
     Args:
         model: A cross-encoder from the hub, or a folder that holds one.
-        depth: How many matches to score. Give `Ranker` the same number as `keep`, so that every
-            page is cut from the same list.
+        depth: How many matches to score. The `Ranker` ahead passes on that many, up to 100.
         precision: `int8` uses quantised weights.
     """
 
@@ -31,10 +32,14 @@ class CrossEncoderReranker(Executor):
     def __init__(
         self,
         model: str | Path = "cross-encoder/ms-marco-MiniLM-L6-v2",
-        depth: Annotated[int, Ge(1), Le(1000)] = 20,
+        depth: Annotated[int, Ge(1), Le(1000)] = _DEPTH,
         precision: Precision = "int8",
     ) -> None:
         self.files, self.depth, self.precision = ModelFiles(model), depth, precision
+
+    @classmethod
+    def reorders(cls, arguments: Mapping[str, Any]) -> int:
+        return int(arguments.get("depth", _DEPTH))
 
     def open(self, context: Context) -> None:
         self.alive = context.alive

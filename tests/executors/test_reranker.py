@@ -2,6 +2,7 @@ import pytest
 import tiny_models
 
 from flowrt import Context, Document
+from flowrt.spec.loader import load_spec
 from flowrt_executors.reranker import CrossEncoderReranker
 
 PASSAGES = ["cat sleeps", "oil prices rose", "rose", "oil " * 500, "prices", "cat"]
@@ -52,3 +53,11 @@ def test_a_query_with_no_text_or_with_an_order_of_its_own_is_left_alone(tiny, fi
     doc = query(**fields)
     tiny[0].search([doc])
     assert [match.score for match in doc.matches] == [9, 8, 7, 6, 5, 4]
+
+
+@pytest.mark.parametrize(("arguments", "keep"), [("{}", 20), ("{depth: 35}", 35)])
+def test_the_ranker_ahead_keeps_as_many_as_are_reordered(project, arguments, keep):
+    reranker = f"  - {{name: rerank, uses: CrossEncoderReranker, with: {arguments}}}\n"
+    spec = load_spec(project.write("flow.yml", project.query_flow.read_text() + reranker))
+    [ranker] = [pod for pod in spec.pods if pod.name == "ranker"]
+    assert ranker.executor.recipe.arguments == {"keep": keep}
