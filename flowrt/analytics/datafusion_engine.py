@@ -118,8 +118,9 @@ class DataFusionEngine(Engine):
         schema.tables, schema.shields, schema.mistranslated = tables, False, False
         try:
             answer = self._started(self._planned(query), tables)
-        except Exception:
-            if not schema.mistranslated:
+        except Exception as error:
+            # A constant, as from `n = NULL`, becomes an Arrow scalar, which has no AND or OR.
+            if not (schema.mistranslated or re.search(r"pyarrow\.lib\.\w*Scalar", str(error))):
                 raise
             schema.shields = True
             answer = self._reader(self._planned(query))

@@ -18,6 +18,7 @@ ALL_ROWS = 1 << 62
 _VOLATILE = ("random(", "rand(", "uuid(")
 # A summary is kept for later queries, so its condition must not depend on when it was planned.
 _CLOCKS = ("now(", "today(", "current_")
+_SCAN = {"DatasetExec", "CooperativeExec"}
 _ZERO = datafusion.lit(0)
 
 
@@ -71,7 +72,7 @@ class Grouping(NamedTuple):
             raise UnsuitedError
         terms: dict[str, Term] = {each.schema_name(): [key] for each, key in zip(self.keys, keys)}
         terms |= {name: [each.name for each in parts] for name, parts in self.calls.items()}
-        summary = Summary(self.name, keys, self.measures, [])
+        summary = Summary(self.name, list(dict.fromkeys(keys)), self.measures, [])
         for step in self.after:
             is_whole = summary.limit is None and not summary.offset
             if _kind(step) == "Projection":
@@ -97,7 +98,9 @@ class Grouping(NamedTuple):
         table = self.table.with_measures([])
         table.checks = [*table.checks, seen.append]
         plan = self._filtered(context, table).execution_plan().display_indent()
-        if len(seen) != 1 or "FilterExec" in plan or _mention(self.conditions, _CLOCKS):
+        # What it keeps back becomes a step of its own: a filter or, for a subquery, a join.
+        only_scans = {line.split()[0].rstrip(":") for line in plan.splitlines()} <= _SCAN
+        if len(seen) != 1 or not only_scans or _mention(self.conditions, _CLOCKS):
             raise UnsuitedError
         return wire.pack_condition(seen[0])
 

@@ -191,6 +191,32 @@ def test_the_commonest_groups_are_exact(built, flow, monkeypatch, room):
         assert rows(flow.sql(query)) == rows(flow.sql(query)) == expected(built[2], query), query
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        "colour IN (SELECT colour FROM shades)",
+        "size NOT IN (SELECT warmth FROM shades)",
+        "size IN (SELECT size FROM documents WHERE price > 19)",
+        "EXISTS (SELECT 1 FROM shades WHERE warmth = size)",
+        "NOT EXISTS (SELECT 1 FROM shades)",
+        "size > (SELECT avg(size) FROM documents)",
+        "(sold OR size IN (SELECT warmth FROM shades))",
+        "size = NULL",
+        "(size = NULL OR sold)",
+        "NOT (size = NULL AND sold)",
+    ],
+)
+def test_no_part_of_a_condition_is_lost(built, flow, other):
+    for where in (f"price > 3 AND {other}", f"{other} AND price > 3"):
+        query = f"SELECT count(*) FROM documents WHERE {where}"
+        assert rows(flow.sql(query)) == expected(built[2], query), query
+
+
+def test_a_key_may_be_named_twice(built, flow):
+    query = "SELECT sold, sold AS again, count(*) FROM documents GROUP BY 1, 2 ORDER BY 3, 1"
+    assert rows(flow.sql(query)) == expected(built[2], query)
+
+
 def test_other_aggregates_stay_in_the_engine(built, flow, scans):
     rng = random.Random(4)
     for aggregate in NOT_ON_SHARDS:
