@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from flowrt import Context, Document, Encoder, FatalError
+from flowrt import Context, Document, Encoder, Executor, FatalError, Query
 from flowrt.document import Vector
-from flowrt.executor import Sizing
+from flowrt.executor import Called, Sizing
 from flowrt_executors import devices
 from flowrt_executors.devices import Device
 from flowrt_executors.models import (
@@ -69,6 +69,15 @@ class TextEncoder(Encoder):
     ) -> Sizing:
         on_gpu = devices.sizing(arguments.get("device", "auto"), cores, read_only, cards)
         return on_gpu or super().sizing(arguments, cores, read_only)
+
+    @classmethod
+    def call_ahead_of(cls, followers: Sequence[type[Executor]]) -> str:
+        """A user's own pod may read the vector of any query. Built-in ones obey `retrieval`."""
+        packages = {each.__module__.partition(".")[0] for each in (cls, *followers)}
+        return "search_by_meaning" if followers and packages == {__package__} else "search"
+
+    def search_by_meaning(self, docs: list[Document]) -> Called:
+        return self.search([doc for doc in docs if Query.of(doc).retrieval != "keyword"])
 
     def open(self, context: Context) -> None:
         files = self.files

@@ -4,8 +4,9 @@ import sys
 
 import numpy as np
 import pytest
+from searching import QUERY_FLOW, writing
 
-from flowrt import Context, Document, FatalError
+from flowrt import Context, Document, FatalError, Flow
 from flowrt_executors.models import DEFAULT_TEXT_MODEL, ModelFiles
 from flowrt_executors.text_encoder import TextEncoder
 
@@ -100,6 +101,22 @@ def test_onnx_runtime_keeps_no_telemetry(tmp_path):
     program = f"from flowrt_executors.models import open_session; open_session({str(weights)!r}, 1)"
     subprocess.run([sys.executable, "-c", program], env={"HOME": str(tmp_path)}, check=True)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("has_own_pod", [False, True])
+def test_a_keyword_query_is_encoded_only_for_a_users_own_pod(project, encoder, has_own_pod):
+    texts = ["a dog barks", "income tax rates"]
+    with writing(project) as flow:
+        flow.index(Document(id=t, text=t, embedding=vectors(encoder, t)[0]) for t in texts)
+    own = project.write("own.py", "import flowrt\nclass Own(flowrt.Executor):\n  process = print")
+    lines = [line for line in QUERY_FLOW.splitlines() if has_own_pod or "BETWEEN" not in line]
+    text = "\n".join(lines).replace("USES", f"{own}:Own").replace("SETTINGS", "{}")
+    text = text.replace("pods:", "pods:\n  - {name: encode, uses: TextEncoder}")
+    with Flow.load(project.write("encoding.yml", text), project.workspace) as flow:
+        [by_words] = flow.search("tax", retrieval="keyword")
+        assert [match.id for match in by_words.matches] == texts[1:]
+        assert (by_words.embedding is not None) == has_own_pod
+        assert [match.id for match in flow.search("puppy")[0].matches] == texts
 
 
 def test_precision_is_no_part_of_the_identity():
