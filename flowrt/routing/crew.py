@@ -14,7 +14,8 @@ ALIVE_INTERVAL = 0.1
 MAX_FAILED_STARTS = 3
 # Deaths with no success between them that end the run: before a pod's first success, and after.
 MAX_DEATHS_AT_FIRST, MAX_DEATHS = 20, 200
-_QUERY_CALLS = ("search", "survey")
+# Any other call serves a query, under a name that its executor may choose.
+_DOCUMENT_CALLS = ("process", "recall", "index", "delete")
 
 
 class Crew:
@@ -79,7 +80,7 @@ def extend_deadline(worker: Worker, now: float, wait: float = 0.0) -> None:
 def _is_excused(worker: Worker) -> bool:
     """Neither a client's queries nor documents that are known to fail may end a run."""
     return any(
-        parcel.call in _QUERY_CALLS
+        parcel.call not in _DOCUMENT_CALLS
         or any(row in parcel.request.failed_before for row in parcel.piece.rows)
         for task in worker.tasks.values()
         for parcel in task.parcels

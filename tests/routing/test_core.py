@@ -154,3 +154,18 @@ def test_quick_requests_are_gathered_past_the_batch_size_and_fairly(seconds, rep
     first, *_ = [send for _ in range(replicas + 8) for send in submit(core)]
     _, second = core.handle(ev.Done(first.worker, first.task, [ev.Part(1, None, {})], seconds), 0)
     assert len(second.batches) == shared
+
+
+@pytest.mark.parametrize("call", ["process", "index", "search", "propose", "page", "tabulate"])
+def test_deaths_end_a_run_unless_queries_cause_them(call):
+    core = started()
+    plan = Plan((Stage("gateway"), Stage("pod", (0,), "pod", call)), returns=False)
+    for number in range(30):
+        orders = core.handle(ev.Submit(Request(plan, Batch.of([Document(id=number)]), print)), 0)
+        while orders:
+            match orders.pop(0):
+                case ev.Send(worker):
+                    orders += core.handle(ev.Lost(worker, "crashed"), 0)
+                case ev.Spawn(worker):
+                    orders += core.handle(ev.Ready(worker), 0)
+    assert bool(core.error) == (call in ("process", "index"))
