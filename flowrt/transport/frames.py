@@ -18,6 +18,8 @@ from flowrt.batch import Batch
 from flowrt.transport.mailbox import Mailbox
 
 HELLO, SETUP, READY, TASK, ALIVE, DONE, RAISED, FATAL, STOP, BOOK, BOOKED = range(11)
+# The kind and length of each header that a worker sends.
+_FROM_WORKERS = ((DONE, 5), (ALIVE, 2), (BOOK, 3), (RAISED, 3), (HELLO, 2), (READY, 1), (FATAL, 3))
 
 # Below this size a copy into the header is cheaper than a frame.
 _OWN_FRAME = 4 << 10
@@ -56,6 +58,11 @@ def decode(
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise DamagedMessageError(f"a damaged message ({error})") from None
     return header, batches
+
+
+def require_from_worker(header: list[Any]) -> None:
+    if not header or (header[0], len(header)) not in _FROM_WORKERS:
+        raise DamagedMessageError("a damaged message (no worker sends such a header)")
 
 
 def _flatten(batch: Batch, frames: list[codec.Buffer]) -> list[Any]:

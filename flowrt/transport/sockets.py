@@ -94,9 +94,11 @@ class GatewayEnd(_End):
         """The next message and its sender. Poll first: this waits for one."""
         worker = int(_recv(self.socket))
         try:
-            return worker, self._receive(self._mailboxes.get(worker))
+            message = self._receive(self._mailboxes.get(worker))
+            frames.require_from_worker(message[0])
         except frames.DamagedMessageError as error:
             return worker, error
+        return worker, message
 
 
 class WorkerEnd(_End):

@@ -21,9 +21,9 @@ def test_one_gateway_hears_local_workers_and_those_with_the_ticket(gateway):
     end, address, ticket = gateway
     for number, place in enumerate([address, ticket], 1):
         with contextlib.closing(WorkerEnd(place, number)) as worker:
-            worker.send([frames.HELLO])
+            worker.send([frames.HELLO, True])
             assert end.socket.poll(30_000)
-            assert end.receive() == (number, ([frames.HELLO], []))
+            assert end.receive() == (number, ([frames.HELLO, True], []))
             assert end.send(number, [frames.STOP])
             assert worker.receive() == ([frames.STOP], [])
 

@@ -27,10 +27,10 @@ def test_messages_arrive_whole_whoever_has_the_mailbox(tmp_path_factory, in_reac
         worker.accept_mailbox(offer if in_reach else offer._replace(inode=offer.inode + 1))
         worker.send([frames.READY])
         gateway.receive()
-        down, up, received = [], [], []
+        down, up, received, done = [], [], [], [frames.DONE, 1, 0.0, False, []]
         ends = [
             (down, lambda batches: gateway.send(1, [frames.TASK], batches), worker.receive),
-            (up, lambda batches: worker.send([frames.DONE], batches), lambda: gateway.receive()[1]),
+            (up, lambda batches: worker.send(done, batches), lambda: gateway.receive()[1]),
         ]
         for _ in range(120):
             unread, send, receive = rng.choice(ends)
