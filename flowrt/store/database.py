@@ -63,10 +63,13 @@ class Database:
             found += self.rows(sql.format(",".join("?" * room)), *parameters, *group)
         return found
 
-    def insert(self, into: str, columns: Sequence[Sequence[Any]], at_once: int) -> None:
+    def insert(
+        self, into: str, columns: Sequence[Sequence[Any]], at_once: int, may_be_large: bool = False
+    ) -> None:
         """Run `INSERT INTO table`, or the like, for the rows of some columns, in a transaction.
 
         Binding a value costs more than storing it, so a column of equal values is bound once.
+        A cached statement keeps its last values, so those that `may_be_large` are unbound again.
         """
         if not (size := len(columns[0])):
             return
@@ -84,7 +87,7 @@ class Database:
                 is_binary = type(values[0]) is bytes and None not in values
                 varied.append(list(map(bytearray, values)) if is_binary else values)
                 terms.append(f"column{len(varied)}")
-        width = len(varied)
+        width, used = len(varied), {}
         for start, rows, room in _statements(size, min(at_once, _MOST_VALUES // width)):
             cells: list[Any] = [0] * (room * width)
             for n, values in enumerate(varied):
@@ -92,6 +95,9 @@ class Database:
             marks = ",".join([f"({','.join('?' * width)})"] * room)
             sql = f"{into} SELECT {','.join(terms)} FROM (VALUES {marks}) LIMIT ?"
             self.connection.execute(sql, [*constants, *cells, rows])
+            used[sql] = len(constants) + len(cells) + 1
+        for sql, count in used.items() if may_be_large else ():
+            self.connection.execute(sql, [0] * count)
 
     def stream(self, sql: str, *parameters: Any) -> Iterator[Any]:
         with _named_errors(self.path):

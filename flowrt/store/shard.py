@@ -90,12 +90,15 @@ class Shard:
             positions = range(first, first + len(records))
             columns = _transposed(records, Record)
             chunks, columns[3] = columns[3], list(map(len, columns[3]))
-            self.db.insert("INSERT INTO records", [positions, *columns], _ROWS_AT_ONCE)
+            self._insert("records", [positions, *columns])
             rowids: list[int] = []
             for position, count in compress(zip(positions, columns[3]), columns[3]):
                 rowids += range(position << CHUNK_BITS, (position << CHUNK_BITS) + count)
             columns = _transposed(list(chain.from_iterable(chunks)), Chunk)
-            self.db.insert("INSERT INTO chunks", [rowids, *columns], _ROWS_AT_ONCE)
+            self._insert("chunks", [rowids, *columns])
+
+    def _insert(self, table: str, columns: Sequence[Sequence[Any]]) -> None:
+        self.db.insert(f"INSERT INTO {table}", columns, _ROWS_AT_ONCE, may_be_large=True)
 
     def last_position(self) -> int:
         return int(self.db.value("SELECT seq FROM sqlite_sequence WHERE name = 'records'") or 0)
