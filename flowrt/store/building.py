@@ -30,8 +30,9 @@ _BLOCK_RECORDS, _BLOCK_BYTES = 1024, 1 << 19
 @contextlib.contextmanager
 def without_cycle_collection() -> Iterator[None]:
     """Rows by the thousand form no cycles, and the collector would walk them over and over."""
-    was_on = gc.isenabled()
-    gc.disable()
+    # A thread that finds it off leaves it alone, or it might turn it off for good.
+    if was_on := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:
