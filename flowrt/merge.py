@@ -39,7 +39,7 @@ def merge(base: Batch, parts: Sequence[Batch], cut: bool) -> Batch:
     docs = merged.documents()
     for doc, *versions in zip(docs, *(part.documents() for part in changed)):
         before = [match.key for match in doc.matches] if cut else []
-        _apply(doc, versions, disputed)
+        _apply(doc, versions, disputed, cut)
         # Shards that only fill in earlier matches leave their order alone.
         if cut and (not before or before != [match.key for match in doc.matches]):
             keep_best(doc)
@@ -98,13 +98,13 @@ def _same_batch(a: Batch, b: Batch) -> bool:
     return all(_same_field(a, b, name) for name in a.columns)
 
 
-def _apply(doc: Document, versions: Sequence[Document], names: Sequence[str]) -> None:
+def _apply(doc: Document, versions: Sequence[Document], names: Sequence[str], cut: bool) -> None:
     for name in names:
         old = getattr(doc, name)
         values = [getattr(version, name) for version in versions]
         if name in NESTED:
             if old or any(values):
-                setattr(doc, name, _merge_children(old, values, are_matches=name == "matches"))
+                setattr(doc, name, _merge_children(old, values, name == "matches", cut))
         elif isinstance(old, dict):
             setattr(doc, name, _merge_dicts(old, values))
         else:
@@ -130,7 +130,7 @@ def _merge_dicts(old: dict[str, Any], versions: list[dict[str, Any]]) -> dict[st
 
 
 def _merge_children(
-    old: list[Document], lists: list[list[Document]], are_matches: bool
+    old: list[Document], lists: list[list[Document]], are_matches: bool, cut: bool
 ) -> list[Document]:
     """Children are paired by key. One that any part removed stays removed."""
     known = dict(_keyed(old, are_matches))
@@ -146,7 +146,7 @@ def _merge_children(
                 added[key] = max(twin, child, key=lambda match: match.score)
             elif child.text == twin.text and _equal(child.blob, twin.blob):
                 blank = Document()
-                _apply(blank, [twin, child], list(FIELDS))
+                _apply(blank, [twin, child], list(FIELDS), cut)
                 added[key] = blank
             else:
                 # Two segmenters number their chunks alike, and both sets must survive.
@@ -155,8 +155,14 @@ def _merge_children(
     kept = {key: child for key, child in known.items() if len(versions[key]) >= len(lists)}
     names = _fields_present([*old, *(child for children in lists for child in children)])
     for key, child in kept.items():
-        _apply(child, versions[key], names)
-    return [*kept.values(), *added.values()]
+        _apply(child, versions[key], names, cut)
+    merged = kept | added
+    if not cut:
+        # The one branch that rearranged them decides, as it does when it alone changes a batch.
+        orders = [[key for key, _ in _keyed(children, are_matches)] for children in lists]
+        if len(changed := [order for order in orders if order != list(known)]) == 1:
+            merged = {key: merged[key] for key in changed[0] if key in merged} | merged
+    return list(merged.values())
 
 
 def _keyed(children: list[Document], are_matches: bool) -> Iterator[tuple[ChildKey, Document]]:

@@ -34,3 +34,17 @@ def test_matches_from_a_single_shard_are_still_sorted_and_cut():
     found = branch(base, matches=[Document(id=score, score=score) for score in (1, 3, 2)])
     [doc] = merge(base, [base, found], cut=True).documents()
     assert [match.id for match in doc.matches] == ["3", "2"]
+
+
+def test_a_branchs_order_of_chunks_holds_whatever_else_is_in_the_batch():
+    def joined(count):
+        chunks = [Document(id="a"), Document(id="b")]
+        base = Batch.of([Document(id=number, chunks=chunks) for number in range(count)])
+        titled, tagged = base.documents(), base.documents()
+        titled[0].chunks = [Document(id="title"), *reversed(titled[0].chunks)]
+        for doc in tagged[1:]:
+            doc.chunks[0].tags["seen"] = True
+        merged = merge(base, [Batch.of(titled), Batch.of(tagged)], cut=False)
+        return [chunk.id for chunk in merged.documents()[0].chunks]
+
+    assert joined(1) == joined(2) == ["title", "b", "a"]
