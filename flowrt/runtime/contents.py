@@ -10,12 +10,10 @@ import xxhash
 
 from flowrt import codec
 from flowrt.document import CELLS, Document, Outcome
-from flowrt.runtime.writes import Writes
+from flowrt.runtime.writes import BAD_VALUE, Writes
 from flowrt.store.ledger import Failure
 
 MAX_ID_BYTES = 4096
-# What a field of the wrong type, or a value that cannot be stored, raises.
-BAD_VALUE = (TypeError, ValueError, AttributeError)
 
 # Stored hashes and dead letters depend on this order. The chunks follow, and then any cells.
 _FIELDS = ("text", "blob", "uri", "mime_type", "tags", "embedding")

@@ -126,7 +126,11 @@ class IndexRun:
         for group, size in in_requests(writes, request_size, lambda: limit, _weigh):
             yield from self._until(partial(self._window.admits, size))
             self._check_budget()
-            submission = Submission(runs.writer.prepared(Writes.of(group)), self._done, runs.redo)
+            prepared = runs.writer.prepared(Writes.of(group))
+            if "origin" not in prepared.columns:
+                # No reader made these, but the caller, who may fill the same buffers again.
+                prepared.detach()
+            submission = Submission(prepared, self._done, runs.redo)
             self._window.take(size)
             self._sizes[submission] = size
             runs.report.sent += len(group)

@@ -16,12 +16,12 @@ from flowrt.errors import FlowrtError, RunError
 from flowrt.routing.order import KeyOrder
 from flowrt.routing.plan import Plan
 from flowrt.routing.request import Request
-from flowrt.runtime.contents import BAD_VALUE, Hasher
+from flowrt.runtime.contents import Hasher
 from flowrt.runtime.gateway import Gateway
 from flowrt.runtime.planner import Operation, is_encoder, is_indexer
 from flowrt.runtime.trace import is_tracing, log_routes
 from flowrt.runtime.turn import Turn
-from flowrt.runtime.writes import Submission, Writes
+from flowrt.runtime.writes import BAD_VALUE, Submission, Writes
 from flowrt.spec.model import FlowSpec, PodSpec
 from flowrt.store.ledger import Changes, Failure, Ledger
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from itertools import chain, compress, count, repeat
 from operator import attrgetter, ne
 from typing import Any, Literal, NamedTuple
 
-from flowrt.batch import columns_of
-from flowrt.document import FIELDS, REDO, Document, Key, Outcome
+from flowrt.batch import Batch, columns_of
+from flowrt.document import FIELDS, MUTABLE, REDO, Document, Key, Outcome
 from flowrt.errors import FlowrtError, suggest
 
 Status = Literal["indexed", "unchanged", "dropped", "deleted", "absent", "failed", "known"]
+
+# What a field of the wrong type, or a value that cannot be stored, raises.
+BAD_VALUE = (TypeError, ValueError, AttributeError)
 
 
 @dataclass(slots=True)
@@ -70,6 +74,20 @@ class Writes:
         columns = {name: list(chain(*(part.column(name) for part in parts))) for name in names}
         return cls(sum(part.size for part in parts), columns)
 
+    def detach(self) -> None:
+        """Copy all that its owner could still change, so that what was hashed gets stored."""
+        for name in self.columns.keys() & {*MUTABLE, "blob", "embedding"}:
+            values = self.columns[name]
+            if name == "blob" and {bytes, type(None)}.issuperset(map(type, values)):
+                continue
+            try:
+                self.columns[name] = _copies(name, values)
+            except BAD_VALUE:
+                for row, value in enumerate(values):
+                    # One that cannot be packed fails its document, when that is sent.
+                    with contextlib.suppress(*BAD_VALUE):
+                        [values[row]] = _copies(name, [value])
+
     def take(self, rows: Sequence[int]) -> Writes:
         taken = {name: list(map(each.__getitem__, rows)) for name, each in self.columns.items()}
         return Writes(len(rows), taken)
@@ -102,6 +120,10 @@ class Writes:
     def set_document(self, row: int, doc: Document) -> None:
         for name in FIELDS.keys() & {*self.columns, *vars(doc)}:
             self.set(name, row, getattr(doc, name))
+
+
+def _copies(name: str, values: list[Any]) -> list[Any]:
+    return Batch.of_columns(len(values), {name: values}).column(name)
 
 
 class Result(NamedTuple):
