@@ -28,6 +28,8 @@ MAX_RETRY_AFTER = 600.0
 SAMPLE_AFTER_DEATHS = 6
 # Documents that were on more lost hosts than this may be what brings them down.
 MAX_LOST_HOSTS = 3
+# A host's workers are reported one by one, and meanwhile a document may be sent to each of them.
+ONE_LOSS_SECONDS = 1.0
 
 _DEADLINE, _BATCH_WAIT = attrgetter("deadline"), attrgetter("pool.batch_wait")
 
@@ -361,7 +363,8 @@ class Core:
                 self._halt(error)
         parcels = [parcel for task in worker.tasks.values() for parcel in task.parcels]
         for parcel in parcels:
-            parcel.lost_hosts += blameless
+            if blameless and self._now >= parcel.last_lost_host + ONE_LOSS_SECONDS:
+                parcel.lost_hosts, parcel.last_lost_host = parcel.lost_hosts + 1, self._now
             if blameless and parcel.lost_hosts <= MAX_LOST_HOSTS:
                 self.traffic.requeue(lane, parcel)
                 continue

@@ -90,6 +90,7 @@ class Parcel:
     suspect: bool = False
     lone_crashes: int = 0
     lost_hosts: int = 0
+    last_lost_host: float = float("-inf")
     retries: int = 0
     call: str = field(init=False)
     # The oldest request first, and its last stage first: that frees memory soonest.

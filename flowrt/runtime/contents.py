@@ -1,6 +1,5 @@
 """What a document holds, as the ledger hashes it and as a dead letter keeps it."""
 
-from collections.abc import Callable
 from itertools import repeat
 from operator import add
 from typing import Any
@@ -58,10 +57,6 @@ class Hasher:
                     writes.set("id", row, xxhash.xxh3_64_hexdigest(codec.dumps(content)))
         _check_keys(writes.column("collection"), writes.column("id"))
         writes.columns["content"] = hashes
-
-
-def content_hasher(shape: str) -> Callable[[Document], bytes]:
-    return Hasher(shape).hash_of
 
 
 def _check_keys(collections: list[str], ids: list[str]) -> None:

@@ -138,7 +138,7 @@ class LocalLauncher(Launcher):
         reason = f"was lost when the fork server {_ending(self._server.wait())}"
         lost, self._pids = self._pids, {}
         self._start_server()
-        return [Exit(worker, reason) for worker in lost]
+        return [Exit(worker, reason, blameless=True) for worker in lost]
 
     def memory(self, worker: int) -> int:
         """The resident bytes of a worker and its children."""

@@ -7,7 +7,7 @@ from time import monotonic
 
 from flowrt.errors import UsageError, WorkspaceError
 from flowrt.runtime.binding import Binding
-from flowrt.runtime.contents import content_hasher
+from flowrt.runtime.contents import Hasher
 from flowrt.runtime.index_run import Report
 from flowrt.runtime.planner import is_indexer
 from flowrt.runtime.writes import Write
@@ -89,7 +89,7 @@ def _changes_only_layout(snapshot: Snapshot, store: str, binding: Binding) -> bo
     if binding.shape == snapshot.manifest.shape and binding.pods[store].needs != (GATEWAY,):
         # The stored documents have been through this flow's steps, which must not apply twice.
         return True
-    hash_of = content_hasher(binding.shape)
+    hash_of = Hasher(binding.shape).hash_of
     return all(
         entry.content == hash_of(doc)
         # A media file was indexed by reference, and got its bytes from a snapshot.

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from flowrt.runtime.contents import content_hasher
+from flowrt.runtime.contents import Hasher
 from flowrt.runtime.writes import Write
 from flowrt.store.ledger import Ledger
 
@@ -15,7 +15,7 @@ def changes(
     bursts: Iterable[Iterable[Write]], ledger: Ledger | None, shape: str, redo: bool
 ) -> Iterator[tuple[Change, Write]]:
     """No pod runs, so a document that one would drop or fail counts as added or updated."""
-    content_hash = content_hasher(shape)
+    content_hash = Hasher(shape).hash_of
     for write in itertools.chain.from_iterable(bursts):
         key = write.doc.key
         entry = ledger and ledger.entries([key]).get(key)

@@ -53,12 +53,14 @@ def large(tmp_path_factory):
 
 @contextlib.contextmanager
 def peaks():
-    """By command line, the most private memory of each process here. Mapped files are cache."""
+    """By command line, the most private memory of each new process. Mapped files are cache."""
     found, done = Counter(), threading.Event()
+    # Servers that other tests share.
+    older = set(psutil.Process().children(recursive=True))
 
     def watch():
         while not done.wait(0.02):
-            for process in psutil.Process().children(recursive=True):
+            for process in set(psutil.Process().children(recursive=True)) - older:
                 with contextlib.suppress(psutil.Error):
                     memory, key = process.memory_info(), (process.pid, *process.cmdline())
                     found[key] = max(found[key], memory.rss - memory.shared)

@@ -98,10 +98,10 @@ def test_losing_a_few_hosts_blames_no_document(size):
 def test_a_document_that_brings_down_every_host_fails_in_the_end():
     core = started()
     [send] = submit(core)
-    for _ in range(4):
-        _, spawn = core.handle(ev.Lost(send.worker, "lost its node", blameless=True), 0)
-        [send] = core.handle(ev.Ready(spawn.worker), 0)
-    *_, finish = core.handle(ev.Lost(send.worker, "lost its node", blameless=True), 0)
+    for now in range(4):
+        _, spawn = core.handle(ev.Lost(send.worker, "lost its node", blameless=True), now)
+        [send] = core.handle(ev.Ready(spawn.worker), now)
+    *_, finish = core.handle(ev.Lost(send.worker, "lost its node", blameless=True), 4)
     assert finish.request.outcomes[0].reason == "the worker lost its node"
 
 
@@ -169,3 +169,15 @@ def test_deaths_end_a_run_unless_queries_cause_them(call):
                 case ev.Spawn(worker):
                     orders += core.handle(ev.Ready(worker), 0)
     assert bool(core.error) == (call in ("process", "index"))
+
+
+def test_the_workers_of_one_lost_host_count_once_against_a_document():
+    core = Core([Pool("pod", replicas=16)], 1 << 20)
+    for spawn in core.handle(ev.Start(["pod"]), 0):
+        core.handle(ev.Ready(spawn.worker), 0)
+    [send] = submit(core)
+    for _ in range(15):
+        orders = core.handle(ev.Lost(send.worker, "was lost", blameless=True), 0)
+        [send] = [order for order in orders if type(order) is ev.Send]
+    [finish] = done(core, send, 0)
+    assert not finish.request.outcomes
