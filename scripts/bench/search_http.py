@@ -86,6 +86,8 @@ def main():
 
 def report(corpus, timings, rates, tickets, firsts):
     scores = corpus.query_vectors[: ROUNDS * TURN] @ corpus.vectors.T
+    for name in ("flowrt", "Jina", "bare libraries"):
+        assert search_data.recall(timings[name].found, scores) >= 0.99, name
     rows = [
         (
             name,

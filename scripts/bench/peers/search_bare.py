@@ -30,6 +30,8 @@ def encoder(model):
         onnxruntime.SessionOptions(),
     )
     options.intra_op_num_threads = 1
+    # As in flowrt, or the two would search with different vectors.
+    options.add_session_config_entry("optimization.enable_gelu_approximation", "1")
     session = onnxruntime.InferenceSession(f"{model}/onnx/model_quantized.onnx", options)
 
     def encode(text):
