@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from flowrt.store.arrays import MappedArrays, save_arrays
 from flowrt.store.building import build_arrays
 from flowrt.store.segment import Segment
@@ -64,6 +66,8 @@ class Compactor:
         self._shard, self._timeline, self._alive = shard, timeline, alive
         # The last position that has been weighed, and the size of the unsaved rows up to it.
         self._weighed = self._unsaved = 0
+        # The rows as of the last purge, by position, so that the next reads only those added.
+        self._versions = self._positions = np.zeros(0, np.int64)
 
     def seal(self, at_least: int, growth: float = IDLE_GROWTH) -> None:
         """Save the rows that no segment covers, if there are enough, and merge segments."""
@@ -84,14 +88,18 @@ class Compactor:
             self._unsaved = 0
 
     def purge(self) -> None:
-        versions, positions = self._shard.versions()
+        versions, positions = self._shard.versions(after=int(self._positions[-1:].sum()))
+        order = np.argsort(positions, kind="stable")
+        versions = np.concatenate([self._versions, versions[order]])
+        positions = np.concatenate([self._positions, positions[order]])
         garbage = self._timeline.is_garbage(versions)
         if garbage.any():
             self._shard.remove(positions[garbage].tolist())
-        kept = positions[~garbage]
+            versions, positions = versions[~garbage], positions[~garbage]
+        self._versions, self._positions = versions, positions
         for saved in saved_segments(self._shard):
-            left = ((kept >= saved.first) & (kept <= saved.last)).sum()
-            if left < saved.records * (1 - STALE_SHARE):
+            start, end = np.searchsorted(positions, [saved.first, saved.last + 1])
+            if end - start < saved.records * (1 - STALE_SHARE):
                 self._save(saved.first, saved.last)
 
     def repair(self, verify: bool = False) -> list[Path]:

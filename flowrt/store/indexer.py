@@ -14,7 +14,7 @@ from flowrt.store.shard import Record, Shard
 from flowrt.store.timeline import Timeline
 from flowrt.store.view import Views
 
-# Purging reads every version number, so it gets a small share of a long run's time.
+# Purging checks every version number, so it gets a small share of a long run's time.
 _PURGE_INTERVAL = 10.0
 _PURGE_SHARE = 0.02
 

@@ -107,9 +107,11 @@ class Shard:
         sql = f"SELECT total({RECORD_SIZE}) FROM records WHERE position > ?"
         return int(self.db.value(sql, position))
 
-    def versions(self) -> tuple[Numbers, Numbers]:
-        """Every stored version, and its position."""
-        rows = self.db.stream("SELECT version, position FROM records")
+    def versions(self, after: int = 0) -> tuple[Numbers, Numbers]:
+        """Every version that is stored after a position, and its own position. In no order."""
+        # With no condition, SQLite reads the small index and not the rows.
+        where = f"WHERE position > {after:d}" if after else ""
+        rows = self.db.stream(f"SELECT version, position FROM records {where}")
         table: NDArray[Any] = np.fromiter(rows, np.dtype((np.int64, 2)))
         return table[:, 0], table[:, 1]
 
