@@ -3,11 +3,11 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
-from flowrt import Context, FatalError, extras
+from flowrt import Context, Encoder, FatalError, extras
 from flowrt.executor import Sizing
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -20,7 +20,7 @@ GPU_BATCH_SIZE = 512
 _CUDA_BUILD = "lib/libtorch_cuda.so"
 
 
-def cards() -> int:
+def local_cards() -> int:
     """The GPUs that PyTorch is likely to find. Importing it to ask would take seconds."""
     torch = importlib.util.find_spec("torch")
     if not (torch and torch.origin and Path(torch.origin).parent.joinpath(_CUDA_BUILD).exists()):
@@ -38,19 +38,24 @@ def _wants_gpu(device: Device, read_only: bool, count: int) -> bool:
     return device == "cuda" or (device == "auto" and not read_only and count > 0)
 
 
-def sizing(device: Device, cores: int, read_only: bool, count: int | None) -> Sizing | None:
-    """For a machine with `count` cards, or with None this one. None if the CPU is to be used."""
-    count = cards() if count is None else count
-    if not _wants_gpu(device, read_only, count):
-        return None
-    count = max(1, count)
-    replicas = min(max(cores // _CORES_PER_WORKER, count), WORKERS_PER_CARD * count)
-    return Sizing(replicas, GPU_BATCH_SIZE)
+class DeviceEncoder(Encoder):
+    """An encoder that takes `device`."""
+
+    @classmethod
+    def sizing(
+        cls, arguments: Mapping[str, Any], cores: int, read_only: bool, cards: int | None = None
+    ) -> Sizing:
+        count = local_cards() if cards is None else cards
+        if not _wants_gpu(arguments.get("device", "auto"), read_only, count):
+            return super().sizing(arguments, cores, read_only)
+        count = max(1, count)
+        replicas = min(max(cores // _CORES_PER_WORKER, count), WORKERS_PER_CARD * count)
+        return Sizing(replicas, GPU_BATCH_SIZE)
 
 
 def on_gpu(device: Device, context: Context, load: Callable[[str], Loaded]) -> Loaded | None:
     """What `load` makes for this worker's card, or None if the worker is to use the CPU."""
-    if not _wants_gpu(device, context.read_only, cards()):
+    if not _wants_gpu(device, context.read_only, local_cards()):
         return None
     try:
         return load(_card(context.replica))

@@ -1,5 +1,6 @@
 """Models on a GPU: half precision, and batches of like length under a budget."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Generic
 
@@ -15,7 +16,7 @@ from flowrt_executors.models import Embed, Input, ModelFiles, Pooling, Precision
 _LEAST_AGREEMENT = 0.97
 
 
-class _GpuModel(Generic[Input]):
+class _GpuModel(ABC, Generic[Input]):
     role: ClassVar[Role]
     # The most that one batch holds, padding included. It is halved whenever the card is full.
     budget: int
@@ -33,12 +34,13 @@ class _GpuModel(Generic[Input]):
         except Exception as error:
             raise FatalError(f"PyTorch cannot load {self.files.model}: {_cause(error)}") from error
 
+    @abstractmethod
     def size(self, item: Input) -> int:
-        raise NotImplementedError
+        """What an item counts against the budget."""
 
+    @abstractmethod
     def run(self, batch: Sequence[Input]) -> Any:
         """The vectors of a batch whose first item is its largest."""
-        raise NotImplementedError
 
     def __call__(self, items: Sequence[Input]) -> Vector:
         order = sorted(range(len(items)), key=lambda at: -self.size(items[at]))

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 import numpy as np
 from annotated_types import Ge, Le
 
-from flowrt import Context, Document, Encoder, PermanentError, Query
+from flowrt import Context, Document, PermanentError, Query
 from flowrt.document import Vector
-from flowrt.executor import Sizing
 from flowrt_executors import devices
 from flowrt_executors.devices import Device
 from flowrt_executors.models import Embed, ModelFiles, Precision, model_identity, open_session, unit
@@ -21,7 +20,7 @@ _SMALL_SIZES = {DEFAULT_IMAGE_MODEL: 112, "microsoft/resnet-18": 128, "microsoft
 _OUTPUTS = ("embeds", "image_embeds", "text_embeds", "pooler_output", "last_hidden_state")
 
 
-class ImageEncoder(Encoder):
+class ImageEncoder(devices.DeviceEncoder):
     """Gives each frame a unit vector, and drops its pixels.
 
     Args:
@@ -51,13 +50,6 @@ class ImageEncoder(Encoder):
         model = arguments["model"]
         size = arguments["size"] or _SMALL_SIZES.get(model)
         return {"model": model_identity(model)} | ({"size": size} if size else {})
-
-    @classmethod
-    def sizing(
-        cls, arguments: Mapping[str, Any], cores: int, read_only: bool, cards: int | None = None
-    ) -> Sizing:
-        on_gpu = devices.sizing(arguments.get("device", "auto"), cores, read_only, cards)
-        return on_gpu or super().sizing(arguments, cores, read_only)
 
     def open(self, context: Context) -> None:
         files = self.files

@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from flowrt import Context, Document, Encoder, Executor, FatalError, Query
+from flowrt import Context, Document, Executor, FatalError, Query
 from flowrt.document import Vector
-from flowrt.executor import Called, Sizing
+from flowrt.executor import Called
 from flowrt_executors import devices
 from flowrt_executors.devices import Device
 from flowrt_executors.models import (
@@ -24,7 +24,7 @@ from flowrt_executors.models import (
 )
 
 
-class TextEncoder(Encoder):
+class TextEncoder(devices.DeviceEncoder):
     """Gives each chunk a unit vector. A text beyond the window is averaged over its parts.
 
     Args:
@@ -62,13 +62,6 @@ class TextEncoder(Encoder):
     def identity(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         chosen = {name: v for name, v in super().identity(arguments).items() if v is not None}
         return chosen | {"model": model_identity(arguments["model"])}
-
-    @classmethod
-    def sizing(
-        cls, arguments: Mapping[str, Any], cores: int, read_only: bool, cards: int | None = None
-    ) -> Sizing:
-        on_gpu = devices.sizing(arguments.get("device", "auto"), cores, read_only, cards)
-        return on_gpu or super().sizing(arguments, cores, read_only)
 
     @classmethod
     def call_ahead_of(cls, followers: Sequence[type[Executor]]) -> str:

@@ -16,7 +16,7 @@ from flowrt_executors.text_encoder import TextEncoder
 
 @pytest.fixture
 def card(monkeypatch):
-    monkeypatch.setattr(devices, "cards", lambda: 1)
+    monkeypatch.setattr(devices, "local_cards", lambda: 1)
     monkeypatch.setattr(devices, "_card", lambda replica: "cpu")
 
 
