@@ -12,7 +12,7 @@ from typing import Any
 
 from flowrt.executor import Context, Encoder, Executor
 from flowrt.loading import Recipe
-from flowrt.routing.core import ALIVE_INTERVAL
+from flowrt.routing.crew import ALIVE_INTERVAL
 from flowrt.runtime.answers import give_up, send_done, send_error
 from flowrt.runtime.runner import Runner
 from flowrt.transport import frames

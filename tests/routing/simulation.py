@@ -100,7 +100,7 @@ class Schedule:
 
     def run(self):
         """Returns how often each kind of thing happened."""
-        while self.unsent or self.requests or self._busy() or self.core.backing_off:
+        while self.unsent or self.requests or self._busy() or self.core.failures.backing_off:
             self.seen["steps"] += 1
             assert self.seen["steps"] < MAX_STEPS, "no end in sight"
             self._step()
@@ -253,7 +253,7 @@ class Schedule:
             wanted = owner(doc.key, pool.shards) if stage.shard is None else stage.shard
             assert process.shard == wanted
         # Cutting parcels up adds a few bytes after the decision to send.
-        if traffic.held[pool.name] > self.core.share + 100:
+        if traffic.held[pool.name] > self.core.heads.share + 100:
             self.seen["sends past the budget"] += 1
             oldest = next(iter(traffic.requests))
             lane = self.core.workers[send.worker].lane
@@ -302,7 +302,7 @@ class Schedule:
         assert window.requests <= window.max_requests
         assert window.bytes <= window.max_bytes or window.requests == 1
         assert core.workers.keys() == self.processes.keys()
-        parcels = [entry[3] for entry in core.backing_off]
+        parcels = [entry[3] for entry in core.failures.backing_off]
         gauges = {name: [0, 0, 0] for name in core.pools}
         for lane in core.lanes.values():
             gauge = gauges[lane.pool.name]
@@ -334,4 +334,4 @@ class Schedule:
         assert held == core.traffic.held
         if unanswered:
             assert core.needs_ticks
-            assert core.backing_off or self._busy(), "deadlock"
+            assert core.failures.backing_off or self._busy(), "deadlock"

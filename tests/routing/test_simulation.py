@@ -4,6 +4,7 @@ import pytest
 from routing.simulation import BUSY, Schedule
 
 from flowrt.routing.core import Core
+from flowrt.routing.failures import Failures
 from flowrt.routing.lane import Lane
 from flowrt.routing.order import KeyOrder
 from flowrt.routing.traffic import Traffic
@@ -27,7 +28,7 @@ def test_invariants_hold_after_every_step():
         (Traffic, "is_urgent", lambda self, parcel: False),
         (Traffic, "is_urgent", lambda self, parcel: True),
         (Traffic, "sweep", lambda self: None),
-        (Core, "_isolate", lambda self, lane, parcel, pieces: self._fail(lane, parcel, BUSY)),
+        (Failures, "_isolate", lambda self, lane, parcel, pieces: self._fail(lane, parcel, BUSY)),
         (Core, "_on_alive", lambda self, event: None),
         (Lane, "free_worker", lambda self, alone: self.workers[0]),
         (KeyOrder, "enter", lambda self, keys, write_at: range(len(keys))),
