@@ -1,5 +1,6 @@
 """Stores chunks, and finds documents by their vectors and their words."""
 
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from time import time
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from flowrt import Context, Document, PermanentError, Query, codec
 from flowrt.analytics.indexer import TableIndexer
 from flowrt.document import Vector
-from flowrt.executor import content_digest, leaves
+from flowrt.executor import SearchTraits, content_digest, leaves
 from flowrt.merge import keep_best
 from flowrt.query import FUSION_DEPTH, names_stored_document
 from flowrt.store import candidates, dense, keyword, leases
@@ -41,6 +42,10 @@ class ChunkIndexer(TableIndexer):
 
     def __init__(self, language: Language = "english", metric: dense.Metric = "cosine") -> None:
         self.language, self.metric = language, metric
+
+    @classmethod
+    def search_traits(cls, arguments: Mapping[str, Any]) -> SearchTraits:
+        return SearchTraits(needs_every_vector=False)
 
     def open(self, context: Context) -> None:
         super().open(context)
@@ -101,7 +106,7 @@ class ChunkIndexer(TableIndexer):
             f"its `embedding` has {len(vector)} dimensions, but the index has {width}"
         )
 
-    def recall(self, docs: list[Document]) -> None:
+    def reuse_vectors(self, docs: list[Document]) -> None:
         """Fill in the vectors of chunks that the encoder ahead has seen before."""
         chunks = [chunk for doc in docs for chunk in leaves(doc) if chunk.embedding is None]
         digests = [content_digest(chunk, self.context.upstream) for chunk in chunks]
@@ -110,7 +115,7 @@ class ChunkIndexer(TableIndexer):
             if digest in known:
                 chunk.embedding, chunk.digest = known[digest], digest
 
-    def survey(self, docs: list[Document]) -> None:
+    def prepare_search(self, docs: list[Document]) -> None:
         """Note what other shards need: term statistics, or the document that a query names."""
         for doc in docs:
             view = self._view(doc)
@@ -136,20 +141,13 @@ class ChunkIndexer(TableIndexer):
                 doc.parameters["is_stored"] = True
 
     def search(self, docs: list[Document]) -> None:
-        """Give queries and their chunks whole matches, for any pod to read."""
-        self._answer(docs, FUSION_DEPTH, for_ranker=False)
-
-    def propose(self, docs: list[Document]) -> None:
-        """Note bare candidates, for a Ranker."""
-        self._answer(docs, 0, for_ranker=True)
-
-    def propose_deep(self, docs: list[Document]) -> None:
-        self._answer(docs, FUSION_DEPTH, for_ranker=True)
-
-    def _answer(self, docs: list[Document], least: int, for_ranker: bool) -> None:
+        """Note bare candidates for a Ranker. Any other pod gets whole matches."""
+        later = self.context.later
+        for_ranker = not later.needs_whole_matches
         give = self._note if for_ranker else self._attach
+        least = 0 if for_ranker and not later.needs_matches else FUSION_DEPTH
         if self.context.shards == 1:
-            self.survey(docs)
+            self.prepare_search(docs)
         for doc in docs:
             try:
                 query = Query.of(doc)

@@ -1,6 +1,6 @@
 """Stores whole documents, and fills them into the matches of a query."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import repeat
 from typing import Any
 
@@ -8,6 +8,7 @@ from flowrt import Document, codec
 from flowrt.analytics.indexer import TableIndexer
 from flowrt.batch import columns_of
 from flowrt.document import FIELDS
+from flowrt.executor import SearchTraits
 from flowrt.store.compaction import MAX_SEGMENT_SIZE
 from flowrt.store.shard import Record
 
@@ -34,6 +35,10 @@ class DocumentIndexer(TableIndexer):
     holds = "documents"
     # A search needs no segment of this store, so each row is built only once.
     seal_size = MAX_SEGMENT_SIZE * 3 // 4
+
+    @classmethod
+    def search_traits(cls, arguments: Mapping[str, Any]) -> SearchTraits:
+        return SearchTraits(needs_earlier_pages=False, needs_every_vector=False)
 
     def records(self, docs: list[Document]) -> list[Record]:
         # By column, since reading each field of each document would take longer than storing it.

@@ -7,6 +7,7 @@ from typing import Any
 
 from flowrt import Context, Document, Executor, FatalError, Query, codec
 from flowrt.document import Vector
+from flowrt.executor import SearchTraits
 from flowrt.filters import in_order, sort_value
 from flowrt.query import FUSION_DEPTH, SKIPPED
 from flowrt.store.candidates import FOUND, Candidate, Stored, from_columns
@@ -14,7 +15,6 @@ from flowrt.store.passages import Passage, pack, unpack
 from flowrt.store.segment import join_key
 from flowrt.store.shard import Shard
 from flowrt_executors import fusion
-from flowrt_executors.document_indexer import DocumentIndexer
 from flowrt_executors.fusion import Aggregate, Ranking
 
 
@@ -39,42 +39,34 @@ class Ranker(Executor):
             raise FatalError(f"`keep` must be between 0 and {FUSION_DEPTH}")
         self.keyword_weight, self.aggregate, self.keep = keyword_weight, aggregate, keep
         self._shards: dict[str, Stored] = {}
+        self._later = SearchTraits()
 
     @classmethod
-    def asks(cls, arguments: Mapping[str, Any]) -> str:
-        """The call that the indexer ahead is to answer. A subclass may want whole matches."""
-        if cls.search is not Ranker.search:
-            return "search"
+    def search_traits(cls, arguments: Mapping[str, Any]) -> SearchTraits:
         is_plain = arguments.get("aggregate", "max") == "max" and not arguments.get("keep")
-        return "propose" if is_plain else "propose_deep"
-
-    @classmethod
-    def call_ahead_of(cls, followers: Sequence[type[Executor]]) -> str:
-        """Its own call, given all the pods that follow it. Any other pod may reorder matches."""
-        only_fill = all(each.search is DocumentIndexer.search for each in followers)
-        return "page" if only_fill and cls.search is Ranker.search else "search"
+        depth = 0 if is_plain else FUSION_DEPTH
+        return SearchTraits(depth, needs_every_vector=False, needs_whole_matches=False)
 
     def open(self, context: Context) -> None:
-        self._workspace = context.workspace
+        self._workspace, self._later = context.workspace, context.later
 
     def close(self) -> None:
         for stored in self._shards.values():
             stored.shard.close()
 
     def search(self, docs: list[Document]) -> None:
-        _give(docs, [self._rank(doc, Query.of(doc)) for doc in docs])
-
-    def page(self, docs: list[Document]) -> None:
-        """Read only the matches that were asked for."""
-        pages = []
+        rankings = []
         for doc in docs:
             query = Query.of(doc)
-            pages.append(self._rank(doc, query)[query.offset : query.end])
-            doc.parameters[SKIPPED] = query.offset
-        _give(docs, pages)
+            ranking = self._rank(doc, query)
+            if not self._later.needs_earlier_pages and not self._later.needs_matches:
+                # Only the matches that were asked for are read.
+                ranking, doc.parameters[SKIPPED] = ranking[query.offset : query.end], query.offset
+            rankings.append(ranking)
+        _give(docs, rankings)
 
     def _rank(self, doc: Document, query: Query) -> Ranking:
-        count = max(query.end, self.keep)
+        count = max(query.end, self.keep, min(self._later.needs_matches, FUSION_DEPTH))
         words, by_chunk = self._candidates(doc, query)
         if query.sort and query.sorts_all(doc):
             return _in_tag_order(words, query.sort)[:count]

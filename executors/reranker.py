@@ -8,6 +8,7 @@ import numpy as np
 from annotated_types import Ge, Le
 
 from flowrt import Context, Document, Executor, Query
+from flowrt.executor import SearchTraits
 from flowrt.merge import best_first
 from flowrt_executors.models import ModelFiles, Precision, open_session
 
@@ -38,8 +39,8 @@ class CrossEncoderReranker(Executor):
         self.files, self.depth, self.precision = ModelFiles(model), depth, precision
 
     @classmethod
-    def reorders(cls, arguments: Mapping[str, Any]) -> int:
-        return int(arguments.get("depth", _DEPTH))
+    def search_traits(cls, arguments: Mapping[str, Any]) -> SearchTraits:
+        return SearchTraits(arguments.get("depth", _DEPTH), needs_every_vector=False)
 
     def open(self, context: Context) -> None:
         self.alive = context.alive

@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from flowrt import Context, Document, Executor, FatalError, Query
+from flowrt import Context, Document, FatalError
 from flowrt.document import Vector
-from flowrt.executor import Called
+from flowrt.executor import SearchTraits
 from flowrt_executors import devices
 from flowrt_executors.devices import Device
 from flowrt_executors.models import (
@@ -39,8 +39,6 @@ class TextEncoder(devices.DeviceEncoder):
     """
 
     reads_tags = False
-    # So keyword statistics may be gathered while it runs. A subclass does not inherit this.
-    leaves_queries_alone = True
     tuning = frozenset({"precision", "device"})
 
     def __init__(
@@ -64,13 +62,8 @@ class TextEncoder(devices.DeviceEncoder):
         return chosen | {"model": model_identity(arguments["model"])}
 
     @classmethod
-    def call_ahead_of(cls, followers: Sequence[type[Executor]]) -> str:
-        """A user's own pod may read the vector of any query. Built-in ones obey `retrieval`."""
-        packages = {each.__module__.partition(".")[0] for each in (cls, *followers)}
-        return "search_by_meaning" if followers and packages == {__package__} else "search"
-
-    def search_by_meaning(self, docs: list[Document]) -> Called:
-        return self.search([doc for doc in docs if Query.of(doc).retrieval != "keyword"])
+    def search_traits(cls, arguments: Mapping[str, Any]) -> SearchTraits:
+        return SearchTraits(needs_every_vector=False, only_adds_vectors=True)
 
     def open(self, context: Context) -> None:
         files = self.files

@@ -12,13 +12,14 @@ from numpy.typing import ArrayLike
 
 from flowrt import codec
 from flowrt.document import Document
+from flowrt.query import Query
 
 # What a hook returns: it may be written with `def` or with `async def`.
 Called = Awaitable[None] | None
 
 _HOOKS = (
     *("open", "close", "process", "process_batch", "search", "encode"),
-    *("index", "delete", "delete_documents", "commit"),
+    *("index", "delete", "delete_documents", "commit", "reuse_vectors", "prepare_search"),
 )
 
 # Ends the fingerprint of an encoder that may read more of a chunk than its content.
@@ -28,6 +29,21 @@ MAX_AUTO_REPLICAS = 16
 
 def _unsupervised(wait: float = 0.0) -> None:
     pass
+
+
+class SearchTraits(NamedTuple):
+    """What a pod needs of the pods ahead of it in a search. The defaults are always safe."""
+
+    # At least this many matches per query, however small its page.
+    needs_matches: int = 0
+    # The matches ahead of the query's `offset`, as any pod does that reorders or removes some.
+    needs_earlier_pages: bool = True
+    # A vector even for a query whose `retrieval` is `keyword`.
+    needs_every_vector: bool = True
+    # False if it takes bare candidates (`flowrt.store.candidates`), and reads the shards' files.
+    needs_whole_matches: bool = True
+    # It changes nothing in a query but vectors, so a later `prepare_search` need not wait for it.
+    only_adds_vectors: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,8 @@ class Context:
     batch_bytes: int | None = None
     cache: Sequence[str] = ()
     cache_folder: str = ""
+    # What the pods behind this one need in a search, taken together.
+    later: SearchTraits = field(default_factory=SearchTraits)
     alive: Callable[..., None] = field(default=_unsupervised, repr=False)
     # In an `async` worker: reserves seconds of a named budget that the pod's workers share, and
     # gives the wait until they begin.
@@ -89,6 +107,10 @@ class Executor:
     heavy: ClassVar[bool] = True
     # Arguments that change speed or access, but not results. They are never stored or hashed.
     tuning: ClassVar[frozenset[str]] = frozenset()
+    # MIME types, or their starts, that it opens itself. Such files reach it unread.
+    media_types: ClassVar[tuple[str, ...]] = ()
+    # It sends each record on as a row, so its tags are to keep every column as it was written.
+    sends_rows: ClassVar[bool] = False
 
     @classmethod
     def identity(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,6 +126,11 @@ class Executor:
         On a cluster, `cores` and `cards` are a node's. `cards` is None for this machine.
         """
         return Sizing(min(cores, MAX_AUTO_REPLICAS), cls.default_batch_size)
+
+    @classmethod
+    def search_traits(cls, arguments: Mapping[str, Any]) -> SearchTraits:
+        """Lets the pods ahead do less. A subclass inherits only `needs_matches`."""
+        return SearchTraits()
 
     def open(self, context: Context) -> Called:
         """Load models and open connections here: this runs once, in the worker."""
@@ -126,6 +153,17 @@ class Executor:
     def search(self, docs: list[Document]) -> Called:
         """Handle queries. Unless overridden, they are processed like documents."""
         return self.process_batch(docs)
+
+    def prepare_search(self, docs: list[Document]) -> Called:
+        """For a store with several shards: note in `doc.parameters` what the others must know.
+
+        All shards are called before any `search`, unless the queries are only for near vectors.
+        """
+        return None
+
+    def reuse_vectors(self, docs: list[Document]) -> Called:
+        """For a store right behind an encoder: fill in the vectors that it already holds."""
+        return None
 
     def index(self, docs: list[Document]) -> Called:
         """Write documents, replacing any with the same id. Overriding this makes a pod stateful."""
@@ -164,7 +202,7 @@ class Encoder(Executor):
     group_by_length = True
     # False promises that only `text` and `blob` decide a vector, so more of them are reused.
     reads_tags: ClassVar[bool] = True
-    _fingerprint = ""
+    _context = Context()
 
     def encode(self, docs: Sequence[Document], queries: bool) -> ArrayLike | Awaitable[ArrayLike]:
         """One vector per document, in order. Leave out those on which you called `fail`."""
@@ -180,11 +218,13 @@ class Encoder(Executor):
     def process_batch(self, docs: list[Document]) -> Called:
         wanted = self.lacking_vectors(docs)
         for doc in wanted:
-            doc.digest = content_digest(doc, self._fingerprint)
+            doc.digest = content_digest(doc, self._context.fingerprint)
         return self._embed(wanted, queries=False)
 
     def search(self, docs: list[Document]) -> Called:
         wanted = self.lacking_vectors(docs)
+        if not self._context.later.needs_every_vector:
+            wanted = [doc for doc in wanted if Query.of(doc).retrieval != "keyword"]
         for doc in wanted:
             # No query is stored, so this only tells its vector from one that was brought.
             doc.digest = b"query"

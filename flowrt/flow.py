@@ -331,13 +331,16 @@ class Flow:
 
     @property
     def analytics(self) -> Session:
+        from flowrt.analytics.indexer import TableIndexer
         from flowrt.analytics.session import Session, Workers
 
         with self._lock:
             if self._analytics is None:
                 self._binding.open_for_reading()
                 pods = self._binding.indexers
-                names = [p.name for p in pods if p.executor and hasattr(p.executor.cls, "tabulate")]
+                names = [
+                    p.name for p in pods if p.executor and issubclass(p.executor.cls, TableIndexer)
+                ]
                 pools = {name: self._binding.pools[name] for name in names}
                 workers = Workers(self.gateway, pools, self._matches)
                 self._analytics = Session(self.spec.sql, self.workspace, workers)

@@ -270,7 +270,9 @@ def test_a_pod_behind_the_ranker_gets_the_earlier_pages_too(project):
 ENCODERS = """
 import flowrt
 class Plain(flowrt.Encoder):
-    leaves_queries_alone = True
+    @classmethod
+    def search_traits(cls, arguments):
+        return flowrt.executor.SearchTraits(only_adds_vectors=True)
     def encode(self, docs, queries):
         return [[1, len(doc.text)] for doc in docs]
 class Expanding(Plain):

@@ -109,10 +109,10 @@ def leaves_the_gateway(pod: PodSpec) -> bool:
         return False
     if options.placement or options.resources.model_fields_set:
         return True
-    reads_media = bool(getattr(cls, "media_types", None))
+    reads_shards = not pod.search_traits.needs_whole_matches
     typed = pod.executor.recipe.typed
     names_path = any(takes_path(parameters(cls)[name].annotation) for name in typed)
-    return not (options.cache or reads_media or names_path or hasattr(cls, "asks"))
+    return not (options.cache or cls.media_types or names_path or reads_shards)
 
 
 def with_its_device(pod: PodSpec) -> PodSpec:

@@ -14,8 +14,8 @@ ALIVE_INTERVAL = 0.1
 MAX_FAILED_STARTS = 3
 # Deaths with no success between them that end the run: before a pod's first success, and after.
 MAX_DEATHS_AT_FIRST, MAX_DEATHS = 20, 200
-# Any other call serves a query, under a name that its executor may choose.
-_DOCUMENT_CALLS = ("process", "recall", "index", "delete")
+# Any other call serves a query.
+_DOCUMENT_CALLS = ("process", "reuse_vectors", "index", "delete")
 
 
 class Crew:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from flowrt.errors import UsageError
-from flowrt.executor import MAX_AUTO_REPLICAS, Encoder, Executor
+from flowrt.executor import MAX_AUTO_REPLICAS, Encoder, SearchTraits
 from flowrt.routing.plan import Plan, Pool, Stage
 from flowrt.spec.model import GATEWAY, FlowSpec, PodSpec
 from flowrt.spec.schema import DEFAULT_CONCURRENCY
@@ -120,10 +120,34 @@ def prefetch_of(spec: FlowSpec, pools: Mapping[str, Pool]) -> int:
     return max(wanted)
 
 
+def needs_behind(spec: FlowSpec, pod: PodSpec, away: Collection[str]) -> SearchTraits:
+    """What the pods behind one need in a search. The pods in `away` are on other hosts."""
+    rest = spec.pods[[each.name for each in spec.pods].index(pod.name) + 1 :]
+    traits = [each.search_traits for each in rest]
+    most = max((each.needs_matches for each in traits), default=0)
+    if not (pod.executor and pod.executor.states_its_traits):
+        # It may itself read what its base class would leave out.
+        return SearchTraits(most)
+    is_line = all(b.needs == (a.name,) for a, b in itertools.pairwise((pod, *rest)))
+    match [each for each in rest if pod.name in each.needs]:
+        # Candidates are read from the shards' files, so they serve only on the same host.
+        case [only] if pod.name not in away and only.name not in away:
+            whole = only.search_traits.needs_whole_matches
+        case _:
+            whole = True
+    return SearchTraits(
+        most,
+        needs_earlier_pages=not is_line or any(each.needs_earlier_pages for each in traits),
+        # The caller gets the last pod's vectors.
+        needs_every_vector=not (is_line and rest) or any(t.needs_every_vector for t in traits),
+        needs_whole_matches=whole,
+    )
+
+
 class Planner:
     """Builds the plan of one operation.
 
-    With `look_up`, indexers are first asked for what they know: in a write, the vectors that
+    With `look_up`, stores are first asked for what they know: in a write, the vectors that
     need no encoding; in a search, the statistics that span shards. Documents of `collection`
     pass by the pods that belong to other inputs. The pods in `away` have workers on other hosts.
     """
@@ -184,48 +208,30 @@ class Planner:
         cls = pod.executor.cls
         if pod.stateful and not cls.overrides("search"):
             return source
-        if self.look_up and _offers(pod, "survey") and self.pools[pod.name].shards > 1:
-            source = self._add_survey(pod, source)
-        followers = [each for each in self.spec.pods if pod.name in each.needs]
-        # A ranker reads a shard's files, so it takes whole matches from another host.
-        is_near = len(followers) == 1 and not {pod.name, followers[0].name} & {*self.away}
-        ranker = followers[0].executor if is_near else None
-        if _offers(pod, "propose") and ranker and hasattr(ranker.cls, "asks"):
-            # The ranker takes bare candidates, and reads only those that it keeps.
-            return self._broadcast(pod, source, ranker.cls.asks(ranker.recipe.arguments))
-        call = "search"
-        if hasattr(cls, "call_ahead_of") and (rest := self._line_after(pod)) is not None:
-            call = cls.call_ahead_of(rest)
-        return self._broadcast(pod, source, call, cut=not pod.reduced_later)
+        if self.look_up and _offers(pod, "prepare_search") and self.pools[pod.name].shards > 1:
+            source = self._add_preparation(pod, source)
+        has_matches = needs_behind(self.spec, pod, self.away).needs_whole_matches
+        return self._broadcast(pod, source, "search", cut=has_matches and not pod.reduced_later)
 
-    def _add_survey(self, pod: PodSpec, source: int) -> int:
+    def _add_preparation(self, pod: PodSpec, source: int) -> int:
         """It needs no vector, so it runs beside an encoder that adds nothing else."""
         stage = self.stages[source]
-        ahead = next((each.executor for each in self.spec.pods if each.name == stage.pool), None)
-        if not (ahead and vars(ahead.cls).get("leaves_queries_alone")):
-            return self._broadcast(pod, source, "survey", counted=False)
+        ahead = next((each for each in self.spec.pods if each.name == stage.pool), None)
+        if not (ahead and ahead.search_traits.only_adds_vectors):
+            return self._broadcast(pod, source, "prepare_search", counted=False)
         [fork] = stage.needs
-        surveyed = self._broadcast(pod, fork, "survey", counted=False)
-        self.stages[surveyed] = replace(self.stages[surveyed], aside=True)
-        return self._add(Stage(f"{pod.name}-survey", (source, surveyed), base=fork))
-
-    def _line_after(self, pod: PodSpec) -> list[type[Executor]] | None:
-        """The executors that follow a pod. None if the flow forks or joins behind it."""
-        pods, line = self.spec.pods, []
-        for before, each in itertools.pairwise(pods[pods.index(pod) :]):
-            if each.needs != (before.name,) or not each.executor:
-                return None
-            line.append(each.executor.cls)
-        return line
+        prepared = self._broadcast(pod, fork, "prepare_search", counted=False)
+        self.stages[prepared] = replace(self.stages[prepared], aside=True)
+        return self._add(Stage(f"{pod.name}-prepared", (source, prepared), base=fork))
 
     def _add_stateless(self, pod: PodSpec, source: int) -> int:
         if self.operation == "delete":
             return source
         if self.operation == "index" and self.look_up and is_encoder(pod):
-            # Only an indexer right behind the encoder holds vectors just as it made them.
-            for indexer in self.spec.pods:
-                if indexer.needs == (pod.name,) and _offers(indexer, "recall"):
-                    source = self._broadcast(indexer, source, "recall", counted=False)
+            # Only a store right behind the encoder holds vectors just as it made them.
+            for store in self.spec.pods:
+                if store.needs == (pod.name,) and _offers(store, "reuse_vectors"):
+                    source = self._broadcast(store, source, "reuse_vectors", counted=False)
         return self._broadcast(pod, source, "process")
 
     def _broadcast(
@@ -291,7 +297,7 @@ class Planner:
 
 
 def _offers(pod: PodSpec, call: str) -> bool:
-    return is_indexer(pod) and pod.executor is not None and hasattr(pod.executor.cls, call)
+    return pod.stateful and pod.executor is not None and pod.executor.cls.overrides(call)
 
 
 def call_every_shard(pools: list[Pool], call: str) -> Plan:

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from flowrt.executor import Context, Encoder, Executor
+from flowrt.executor import Context, Encoder, Executor, SearchTraits
 from flowrt.loading import Recipe
 from flowrt.routing.crew import ALIVE_INTERVAL
 from flowrt.runtime.answers import give_up, send_done, send_error
@@ -70,13 +70,16 @@ class Worker:
             serve()
 
     def _build(self, setup: Setup) -> tuple[Executor, Context]:
-        paths: dict[str, Any] = {"workspace": Path(setup.context["workspace"])}
-        context = Context(**setup.context | paths, alive=self._alive)
+        typed: dict[str, Any] = {
+            "workspace": Path(setup.context["workspace"]),
+            "later": SearchTraits(*setup.context.get("later", ())),
+        }
+        context = Context(**setup.context | typed, alive=self._alive)
         if self.owns_process:
             _adopt(setup, context.threads)
         executor = Recipe(**setup.recipe).build()
         if isinstance(executor, Encoder):
-            executor._fingerprint = context.fingerprint
+            executor._context = context
         if executor.overrides("index") and not context.read_only:
             context.folder.mkdir(parents=True, exist_ok=True)
         return executor, context

@@ -12,7 +12,6 @@ from typing import Any
 from flowrt.errors import FlowError, Problem, UsageError, nearest, suggest
 from flowrt.spec import dialect, gql_ingest, waves
 from flowrt.spec.model import GATEWAY, RAY_VARIABLE, ExecutorSpec, FlowSpec, PodSpec, ReaderSpec
-from flowrt.spec.reranking import with_enough_kept
 from flowrt.spec.schema import (
     MAX_PODS,
     FlowFile,
@@ -75,7 +74,6 @@ def load_spec(
     if problems:
         raise FlowError(problems)
     flat = _flatten([waves.assigned(name, pods[name], inputs, options) for name in order], order)
-    flat = with_enough_kept(flat)
     _note_typos(source.variables)
     values = source.variables.values
     given = {name: values[name] for name in (*(fallback or ()), *source.variables.given)}

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from flowrt.errors import UsageError, suggest
-from flowrt.executor import Executor
+from flowrt.executor import Executor, SearchTraits
 from flowrt.loading import Recipe
 from flowrt.spec.schema import FlowOptions, InputSpec, PodOptions, ReaderOptions, SqlOptions
+from flowrt.store.indexer import Indexer
 
 GATEWAY = "gateway"
 RAY_VARIABLE = "FLOWRT_RAY"
@@ -26,6 +27,11 @@ class ExecutorSpec:
     @property
     def stateful(self) -> bool:
         return self.cls.overrides("index")
+
+    @property
+    def states_its_traits(self) -> bool:
+        """A subclass may do anything to a query, so its base's promises do not hold for it."""
+        return "search_traits" in vars(self.cls)
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,19 @@ class PodSpec:
     @property
     def stateful(self) -> bool:
         return self.executor is not None and self.executor.stateful
+
+    @property
+    def holds(self) -> str | None:
+        """What an indexer keeps in the workspace: `chunks` or `documents`."""
+        cls = self.executor and self.executor.cls
+        return cls.holds if cls and issubclass(cls, Indexer) else None
+
+    @property
+    def search_traits(self) -> SearchTraits:
+        if not self.executor:
+            return SearchTraits()
+        traits = self.executor.cls.search_traits(self.executor.recipe.arguments)
+        return traits if self.executor.states_its_traits else SearchTraits(traits.needs_matches)
 
     @property
     def broadcasts(self) -> bool:
@@ -103,4 +122,4 @@ class FlowSpec:
     def media_types(self) -> tuple[str, ...]:
         """The MIME types, or their starts, that a pod reads for itself."""
         classes = (pod.executor.cls for pod in self.pods if pod.executor)
-        return tuple(kind for cls in classes for kind in getattr(cls, "media_types", ()))
+        return tuple(kind for cls in classes for kind in cls.media_types)

@@ -156,7 +156,7 @@ def test_quick_requests_are_gathered_past_the_batch_size_and_fairly(seconds, rep
     assert len(second.batches) == shared
 
 
-@pytest.mark.parametrize("call", ["process", "index", "search", "propose", "page", "tabulate"])
+@pytest.mark.parametrize("call", ["process", "index", "search", "prepare_search", "tabulate"])
 def test_deaths_end_a_run_unless_queries_cause_them(call):
     core = started()
     plan = Plan((Stage("gateway"), Stage("pod", (0,), "pod", call)), returns=False)
