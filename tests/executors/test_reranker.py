@@ -2,6 +2,7 @@ import pytest
 import tiny_models
 
 from flowrt import Context, Document
+from flowrt.runtime.planner import needs_behind
 from flowrt.spec.loader import load_spec
 from flowrt_executors.reranker import CrossEncoderReranker
 
@@ -60,4 +61,4 @@ def test_the_ranker_ahead_keeps_as_many_as_are_reordered(project, arguments, kee
     reranker = f"  - {{name: rerank, uses: CrossEncoderReranker, with: {arguments}}}\n"
     spec = load_spec(project.write("flow.yml", project.query_flow.read_text() + reranker))
     [ranker] = [pod for pod in spec.pods if pod.name == "ranker"]
-    assert ranker.executor.recipe.arguments == {"keep": keep}
+    assert needs_behind(spec, ranker, away=()).needs_matches == keep

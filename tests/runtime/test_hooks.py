@@ -51,6 +51,14 @@ class Picky(ChunkIndexer):
 class OwnRanker(Ranker): ...
 class OwnReranker(CrossEncoderReranker): ...
 class Plain(Executor): ...
+
+class Reversing(Executor):
+    @classmethod
+    def search_traits(cls, arguments):
+        return SearchTraits(needs_matches=5)
+    def search(self, docs):
+        for doc in docs:
+            doc.matches = doc.matches[::-1]
 """
 
 
@@ -74,6 +82,14 @@ def test_the_search_of_an_indexers_subclass_runs_ahead_of_a_ranker(project):
     with Flow.load(flow_of(project, "Picky", "Ranker"), project.workspace) as flow:
         flow.index(Document(id=id, text="oak") for id in "abc")
         assert [match.id for match in flow.search("oak")[0].matches] == ["a", "c"]
+
+
+def test_the_pages_of_a_users_reranker_come_from_one_list(project):
+    path = flow_of(project, "ChunkIndexer, shards: 2", "Ranker", "Reversing")
+    with Flow.load(path, project.workspace) as flow:
+        flow.index(Document(id=id, text="oak") for id in "abcdefg")
+        pages = [flow.search("oak", top_k=2, offset=offset)[0].matches for offset in (0, 2)]
+    assert [match.id for page in pages for match in page] == list("edcb")
 
 
 @pytest.mark.parametrize(
