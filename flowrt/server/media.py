@@ -4,7 +4,7 @@ import asyncio
 import os
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import unquote_to_bytes, urlencode, urlsplit
 
 from fastapi import APIRouter, Query, Request, Response
@@ -12,7 +12,6 @@ from fastapi.responses import FileResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from flowrt.document import DEFAULT_COLLECTION, Document, Key
-from flowrt.server import stored
 from flowrt.server.access import caller
 from flowrt.server.guard import MEDIA_PATH
 from flowrt.server.service import Service
@@ -54,14 +53,11 @@ def add_routes(router: APIRouter, service: Service) -> None:
         return await asyncio.to_thread(_find, workspace, (collection, id), caller(request).filter)
 
 
-def _find(workspace: Path, key: Key, scope: stored.Filter | None) -> Response:
+def _find(workspace: Path, key: Key, scope: dict[str, Any] | None) -> Response:
     with Catalog(workspace) as catalog:
         doc = catalog.document(key, media=True)
-        if doc and scope:
-            is_hidden = stored.hidden(catalog, [key], scope)
-            # A write between the two looks must not lend its tags to the version before it.
-            entry = catalog.ledger.entries([key]).get(key)
-            doc = None if is_hidden or not entry or entry.version != doc.version else doc
+        if doc and scope and not catalog.passes(key, doc.version, scope):
+            doc = None
     if doc and doc.mime_type.startswith(_KINDS):
         if isinstance(doc.blob, bytes):
             return _Blob(doc.blob, doc.mime_type, doc.version)

@@ -2,15 +2,17 @@
 
 import contextlib
 import threading
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from flowrt.document import Document, Key, owner
-from flowrt.filters import matches, parse, passes_wholly
+from flowrt.document import Document, Key
+from flowrt.filters import parse, passes_wholly
 from flowrt.runtime.writes import Decide, Result
-from flowrt.server.stored import Filter
 from flowrt.store.catalog import Catalog
+
+Filter = Mapping[str, Any]
 
 ABSENT = Result("absent")
 OUTSIDE = Result("failed", "gateway", "its tags do not pass this token's filter")
@@ -49,7 +51,7 @@ class Scope(contextlib.ExitStack):
             if isinstance(held, Document):
                 # Only the stored version has the tags that a search sees.
                 return None
-            is_hidden = bool(held) and not self._shows(doc.key, held)
+            is_hidden = bool(held) and not self._catalog.passes(doc.key, held, self.filter or {})
             if deletes:
                 return ABSENT if is_hidden else doc
             if not isinstance(decided := decide(doc, 0 if is_hidden else held), Document):
@@ -64,12 +66,5 @@ class Scope(contextlib.ExitStack):
 
         return while_open
 
-    def _shows(self, key: Key, version: int) -> bool:
-        kind = "chunks" if self._catalog.shards_holding("chunks") else "documents"
-        doc = self.stored(key, version, kind)
-        return doc is not None and matches(self.filter or {}, doc.tags)
-
     def stored(self, key: Key, version: int, kind: str, media: bool = False) -> Document | None:
-        if not (shards := self._catalog.shards_holding(kind)):
-            return None
-        return shards[owner(key, len(shards))].documents([version], media).get(version)
+        return self._catalog.stored(key, version, kind, media)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -13,12 +14,13 @@ from flowrt.document import DEFAULT_COLLECTION, Document, Key, weigh
 from flowrt.errors import UsageError
 from flowrt.filters import check_filter
 from flowrt.runtime.writes import Result, Submission, Write, Writes
-from flowrt.server import bodies, stored, uploads
+from flowrt.server import bodies, uploads
 from flowrt.server.access import caller
 from flowrt.server.openapi import DeleteReply, IndexReply
-from flowrt.server.scopes import Scope
+from flowrt.server.scopes import Filter, Scope
 from flowrt.server.service import Patience, Served, Service, resolver
 from flowrt.server.wire import Json, Refusal
+from flowrt.store.catalog import Catalog
 
 
 class Applier:
@@ -39,7 +41,7 @@ class Applier:
             self._served.return_credit(size)
 
     async def apply_under(
-        self, request: Request, filter: stored.Filter | None, docs: Sequence[Document], delete: bool
+        self, request: Request, filter: Filter | None, docs: Sequence[Document], delete: bool
     ) -> list[Result]:
         """Index or delete those documents that the filter covers."""
         flow = self._served.flow
@@ -90,13 +92,13 @@ def add_routes(router: APIRouter, service: Service) -> Applier | None:
         """Delete documents by id, or all that pass a filter."""
         token = caller(request)
         token.require_writing()
-        scope: stored.Filter | None = token.filter
+        scope: Filter | None = token.filter
         # A repeated id is taken once.
         ids = dict.fromkeys(body.ids or ())
         keys = [(body.collection or DEFAULT_COLLECTION, id) for id in ids]
         if body.filter is not None:
             scope = _narrowed(body.filter, scope)
-            keys = await asyncio.to_thread(stored.keys_matching, workspace, scope, body.collection)
+            keys = await asyncio.to_thread(_keys_matching, workspace, scope, body.collection)
         results: list[Result] = []
         for start in range(0, len(keys), bodies.MAX_DOCUMENTS):
             group = keys[start : start + bodies.MAX_DOCUMENTS]
@@ -111,7 +113,12 @@ async def read_only() -> None:
     raise Refusal(403, "this server is read-only; `flowrt serve FLOW` also takes writes")
 
 
-def _narrowed(filter: stored.Filter, scope: stored.Filter | None) -> stored.Filter:
+def _keys_matching(workspace: Path, filter: Filter, collection: str | None) -> list[Key]:
+    with Catalog(workspace) as catalog:
+        return catalog.keys_matching(filter, collection)
+
+
+def _narrowed(filter: Filter, scope: Filter | None) -> Filter:
     if not filter:
         raise Refusal(409, "`filter` is empty, and would delete everything", "filter")
     both = {"$and": [filter, scope]} if scope else filter

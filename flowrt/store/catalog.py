@@ -10,15 +10,17 @@ import numpy as np
 
 from flowrt.document import Document, Key, owner
 from flowrt.errors import UsageError, WorkspaceError
-from flowrt.filters import parse
+from flowrt.filters import matches, parse
+from flowrt.store.columns import Column
+from flowrt.store.compaction import load_segment, saved_segments
 from flowrt.store.elsewhere import at_its_host
 from flowrt.store.ledger import Failure, Ledger
 from flowrt.store.manifest import Manifest, spell
 from flowrt.store.segment import split_key
 from flowrt.store.shard import Shard
 from flowrt.store.soundness import check_shards
-from flowrt.store.timeline import ReadPoints, Timeline
-from flowrt.store.view import Views, narrowed
+from flowrt.store.timeline import Mask, Numbers, ReadPoints, Timeline
+from flowrt.store.view import View, Views, narrowed
 from flowrt.store.workspace import shard_folders
 
 
@@ -49,6 +51,11 @@ class Catalog(contextlib.ExitStack):
         names = [name for name, store in self.manifest.stores.items() if store.holds == kind]
         return self.stores[names[0]] if names else []
 
+    @property
+    def searched_shards(self) -> list[Shard]:
+        """The shards whose tags a search's filter sees."""
+        return self.shards_holding("chunks") or self.shards_holding("documents")
+
     def status(self) -> dict[str, Any]:
         collections = self.ledger.count_documents()
         stores = {name: [self._count(each) for each in self.stores[name]] for name in self.stores}
@@ -56,7 +63,7 @@ class Catalog(contextlib.ExitStack):
             "documents": sum(collections.values()),
             "chunks": sum(shard["chunks"] for shards in stores.values() for shard in shards),
             "failed": self.ledger.count_failures(),
-            "shards": len(self.shards_holding("chunks") or self.shards_holding("documents")),
+            "shards": len(self.searched_shards),
             "collections": collections,
             "stores": stores,
             "encoders": [spell(each) for each in self.manifest.encoders],
@@ -65,14 +72,7 @@ class Catalog(contextlib.ExitStack):
         }
 
     def _count(self, shard: Shard) -> dict[str, Any]:
-        rows = shard.db.stream("SELECT version, chunks FROM records")
-        versions, chunks = np.fromiter(rows, np.dtype((np.int64, 2))).T
-        live = self.timeline.is_live(versions, self.commit)
-        found: dict[str, Any] = {
-            "documents": int(live.sum()),
-            "chunks": int(chunks[live].sum()),
-            "bytes": _bytes_in(shard.folder),
-        }
+        found = _counts(shard.folder, self.commit)
         if (pins := self.manifest.pins) and (pin := pins.shards.get(shard.folder.name)):
             found |= {"node": pin.labels, "folder": f"{pins.folder_of(pin)}/{shard.folder.name}"}
         return found
@@ -97,9 +97,20 @@ class Catalog(contextlib.ExitStack):
             parse(filter)
         return [
             split_key(key)
-            for shard in self.shards_holding("chunks") or self.shards_holding("documents")
+            for shard in self.searched_shards
             for key in _keys_matching(shard.folder, self.commit, filter, collection)
         ]
+
+    def tag_names(self, filter: Mapping[str, Any] | None) -> set[str]:
+        """The dotted names of the tags of the live documents that pass a filter."""
+        holds = "chunks" if self.shards_holding("chunks") else "documents"
+        return {
+            name
+            for store, shards in self.stores.items()
+            if self.manifest.stores[store].holds == holds
+            for shard in shards
+            for name in _tag_names(shard.folder, self.commit, filter)
+        }
 
     def keys_of(self, ids: Sequence[str], collection: str | None) -> list[Key]:
         """The keys of those ids that are stored or have failed. An ambiguous id is refused."""
@@ -128,34 +139,89 @@ class Catalog(contextlib.ExitStack):
         entry = self.ledger.entries([key]).get(key)
         if entry is None or not entry.version:
             return None
-        doc = Document(collection=key[0], id=key[1])
-        if shards := self.shards_holding("documents") or self.shards_holding("chunks"):
-            stored = shards[owner(key, len(shards))].documents([entry.version], media)
-            doc = stored.get(entry.version, doc)
+        kind = "documents" if self.shards_holding("documents") else "chunks"
+        doc = self.stored(key, entry.version, kind, media) or Document(collection=key[0], id=key[1])
         if shards := self.shards_holding("chunks"):
             doc.chunks = shards[owner(key, len(shards))].chunks_of(entry.version)
         return doc
 
+    def stored(self, key: Key, version: int, kind: str, media: bool = False) -> Document | None:
+        """One version, without its chunks, from the store of "documents" or of "chunks"."""
+        if not (shards := self.shards_holding(kind)):
+            return None
+        return shards[owner(key, len(shards))].documents([version], media).get(version)
+
+    def passes(self, key: Key, version: int, filter: Mapping[str, Any]) -> bool:
+        """Whether a search with this filter can find that version."""
+        doc = self.stored(key, version, "chunks" if self.shards_holding("chunks") else "documents")
+        return doc is not None and matches(filter, doc.tags)
+
     def failure(self, key: Key) -> Failure | None:
         return self.ledger.failures_of([key]).get(key)
+
+
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[tuple[Shard, Timeline]]:
+    with (
+        contextlib.closing(Shard(folder)) as shard,
+        contextlib.closing(Timeline(folder.parent)) as timeline,
+    ):
+        yield shard, timeline
+
+
+def _view(
+    folder: Path, commit: int, filter: Mapping[str, Any] | None, collection: str | None = None
+) -> View:
+    with _opened(folder) as (shard, timeline):
+        conditions = [] if filter is None else [parse(filter)]
+        return narrowed(Views(shard, timeline).at(commit), conditions, collection)
 
 
 @at_its_host
 def _keys_matching(
     folder: Path, commit: int, filter: Mapping[str, Any] | None, collection: str | None
 ) -> list[bytes]:
-    with (
-        contextlib.closing(Shard(folder)) as shard,
-        contextlib.closing(Timeline(folder.parent)) as timeline,
-    ):
-        conditions = [] if filter is None else [parse(filter)]
-        view = narrowed(Views(shard, timeline).at(commit), conditions, collection)
-        return [key for each in view for key in each.segment.keys_of(np.flatnonzero(each.mask))]
+    view = _view(folder, commit, filter, collection)
+    return [key for each in view for key in each.segment.keys_of(np.flatnonzero(each.mask))]
 
 
 @at_its_host
-def _bytes_in(folder: Path) -> int:
-    return sum(map(_size, folder.iterdir()))
+def _tag_names(folder: Path, commit: int, filter: Mapping[str, Any] | None) -> list[str]:
+    found: set[str] = set()
+    for part in _view(folder, commit, filter):
+        columns = part.segment.columns
+        for name in {path.decode() for path in columns.paths.take(np.arange(len(columns.paths)))}:
+            if name not in found and (part.is_whole or _is_set(columns.get(name), part.mask)):
+                found.add(name)
+    return list(found)
+
+
+def _is_set(column: Column | None, mask: Mask) -> bool:
+    return column is not None and (column.rows is None or bool(mask[column.rows].any()))
+
+
+@at_its_host
+def _counts(folder: Path, commit: int) -> dict[str, Any]:
+    documents = chunks = 0
+    with _opened(folder) as (shard, timeline):
+        for versions, sizes in _chunk_counts(shard):
+            live = timeline.is_live(versions, commit)
+            documents += int(live.sum())
+            chunks += int(sizes[live].sum())
+    return {"documents": documents, "chunks": chunks, "bytes": sum(map(_size, folder.iterdir()))}
+
+
+def _chunk_counts(shard: Shard) -> Iterator[tuple[Numbers, Numbers]]:
+    """Versions and how many chunks each has: from saved segments, and from the rows past them."""
+    covered = 0
+    for saved in saved_segments(shard):
+        if not (segment := load_segment(shard, saved)):
+            break
+        yield segment.versions, np.diff(segment.chunk_starts)
+        covered = saved.last
+    rows = shard.db.stream("SELECT version, chunks FROM records WHERE position > ?", covered)
+    versions, sizes = np.fromiter(rows, np.dtype((np.int64, 2))).T
+    yield versions, sizes
 
 
 def _size(path: Path) -> int:

@@ -11,6 +11,7 @@ from flowrt.store.database import MAKE_ROOM, sync
 from flowrt.store.elsewhere import at_its_host
 from flowrt.store.pins import MANIFEST_FILE as MANIFEST_FILE
 from flowrt.store.pins import Pins
+from flowrt.store.trust import other_owner
 from flowrt.store.withholding import concealed, is_secret
 
 FORMAT = 1
@@ -43,6 +44,8 @@ class Manifest:
     withheld: list[str] = field(default_factory=list)
     # The hash of the flow that made every document, if one did.
     shape: str = ""
+    # The other user whose files `flow` and `variables` came from, if any.
+    author: int | None = None
     # No copy of a manifest, as in a snapshot, may lead to these very shards.
     pins: Pins | None = field(default=None, init=False, metadata={"exclude": True})
 
@@ -70,6 +73,7 @@ class Manifest:
             pins = Pins.from_json(fields.pop("pins")) if found == PINNED_FORMAT else None
             manifest = cls(stores=stores, **fields)
             manifest.pins = pins
+            manifest.author = other_owner(path) or manifest.author
             return manifest
         except (FileNotFoundError, NotADirectoryError):
             if any(next(workspace.glob(f"{stage}-*"), None) for stage in STAGES):
