@@ -34,7 +34,7 @@ Role = Literal["text", "reranker", "image", "text_tower"]
 # The names that hub models give their ONNX files. One with two towers has a file for each.
 _ONNX_STEMS = {"image": "vision_model", "text_tower": "text_model"}
 _ONNX_ENDINGS = {"int8": ("_quantized", "_quint8_avx2", ""), "fp32": ("",)}
-# Raise it when the exporter's output changes, so that no cached file is taken for a new one.
+# Raise it when an export gives other vectors, so that no cached file is taken for a new one.
 _EXPORT_VERSION = 2
 # Read when ONNX Runtime is imported. Its own switch comes too late: a report is queued by then.
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}

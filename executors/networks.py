@@ -43,6 +43,10 @@ def load(folder: Path, role: str, size: int = 0, attention: str | None = None) -
     pixels = {"pixel_values": torch.zeros(1, 3, size, size)}
     if hasattr(model, "get_image_features"):
         return Network(model, "get_image_features", pixels, "embeds")
+    if model.config.model_type == "dinov2":
+        # Only the first token is used, so the last feed-forward step skips the others.
+        last = [part for name, part in model.named_modules() if name.endswith(".mlp")][-1]
+        last.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
     # A plain ViT's pooler is missing from most checkpoints, so it would be random.
     pooled = model.config.model_type not in ("vit", "deit")
     return Network(model, "forward", pixels, "embeds" if pooled else "last_hidden_state")

@@ -46,6 +46,20 @@ def test_both_towers_of_clip_agree_with_pytorch(tmp_path, monkeypatch):
     np.testing.assert_allclose(docs[1].embedding, expected.image_embeds[0], atol=1e-4)
 
 
+def test_dinov2_agrees_with_pytorch_though_its_last_layer_does_less(tmp_path, monkeypatch):
+    import torch
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    shape = tiny_models.LAYERS | {"num_hidden_layers": 3, "image_size": 32, "patch_size": 8}
+    model, _ = tiny_models.save(tmp_path, "Dinov2Model", initializer_range=0.3, **shape)
+    doc = frame(image := picture(1, (32, 32)))
+    opened(tmp_path, size=32, precision="fp32").search([doc])
+
+    pixels = torch.tensor(np.asarray(image) / 127.5 - 1, dtype=torch.float32).permute(2, 0, 1)
+    [expected] = model(pixels[None]).pooler_output
+    np.testing.assert_allclose(doc.embedding, expected / expected.norm(), atol=1e-4)
+
+
 def test_the_default_model_knows_a_cropped_copy_whatever_shares_its_batch():
     encoder = opened()
     fractal = Image.effect_mandelbrot((256, 256), (-2, -1.5, 1, 1.5), 50)
