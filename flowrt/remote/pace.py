@@ -126,8 +126,13 @@ class Pace:
         if self._learned_rate < math.inf:
             # Pauses and idle time make the measure too low, the more so if the rate held for long.
             has_held = elapsed > self._horizon
-            measured = min(max(measured, (0.93 if has_held else 0.8) * current), current)
-            self._vain_cuts += 1
+            share = 0.93 if has_held else 0.8
+            if taken == 1 and measured < 0.5 * current:
+                # Every other call is refused, so the rate is far too high, and no cut was in vain.
+                share = 0.5
+            else:
+                self._vain_cuts += 1
+            measured = min(max(measured, share * current), current)
             if has_held:
                 most = max(_MOST_HORIZON, _CALLS_PER_PROBE / measured)
                 self._horizon, self._vain_cuts = min(4 * self._horizon, most), 0

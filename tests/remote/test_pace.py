@@ -100,10 +100,18 @@ def test_a_token_budget_spaces_calls_by_their_size():
 
 @pytest.mark.parametrize("header", HEADERS)
 @pytest.mark.parametrize("kind", SERVICES)
-@pytest.mark.parametrize("allowed", [5, 20, 50])
+@pytest.mark.parametrize("allowed", [3, 5, 20, 50])
 def test_an_unknown_rate_is_learned(allowed, kind, header):
     rate, refused = simulate(Pace(8), SERVICES[kind](allowed), HEADERS[header], 300)
     assert rate >= 0.9 * allowed and refused < 0.02
+
+
+@pytest.mark.parametrize("header", HEADERS)
+@pytest.mark.parametrize("kind", SERVICES)
+def test_two_calls_a_second_are_learned(kind, header):
+    # Ten minutes, since the eight opening calls alone are over 1% of what five allow.
+    rate, refused = simulate(Pace(8), SERVICES[kind](2), HEADERS[header], 600)
+    assert rate >= 0.9 * 2 and refused < 0.02
 
 
 @pytest.mark.parametrize("header", HEADERS)
