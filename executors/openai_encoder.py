@@ -10,6 +10,7 @@ import numpy as np
 
 from flowrt import Context, Document, Encoder, FatalError
 from flowrt.document import Vector
+from flowrt.executor import SearchTraits
 from flowrt.remote import Remote, RemoteError, Reply, Splitter, public_url, secret, together
 
 OPENAI = "https://api.openai.com/v1"
@@ -62,6 +63,10 @@ class OpenAIEncoder(Encoder):
     def identity(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         public_url(arguments["url"])
         return {name: value for name, value in super().identity(arguments).items() if value}
+
+    @classmethod
+    def search_traits(cls, arguments: Mapping[str, Any]) -> SearchTraits:
+        return SearchTraits(needs_every_vector=False, only_adds_vectors=True)
 
     async def open(self, context: Context) -> None:
         parts = urlsplit(self.url)
