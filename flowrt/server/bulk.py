@@ -24,7 +24,7 @@ from flowrt.server.service import Service
 from flowrt.server.wire import RETRY_SOON, Json, Refusal, invalid
 from flowrt.server.writing import Applier, read_only
 from flowrt.sources.records import Layout
-from flowrt.spec.model import GATEWAY, PodSpec
+from flowrt.spec.model import GATEWAY
 
 PATHS = ("/_bulk", "/{index}/_bulk")
 # Of bodies once they are unpacked. As objects they take about ten times as much.
@@ -49,7 +49,7 @@ class Bulk:
         self._flow, self._apply = flow, applier.apply
         mapped = [each for each in flow.spec.inputs.values() if each.text_fields or each.template]
         self._layouts = {each.collection: Layout(each, False) for each in reversed(mapped)}
-        keepers = [pod for pod in flow.spec.pods if _keeps_documents(pod)]
+        keepers = [pod for pod in flow.spec.pods if pod.holds == "documents"]
         self._keeps_as_given = {pod.needs for pod in keepers} == {(GATEWAY,)}
         self._held, self._unpacking = 0, asyncio.Lock()
 
@@ -123,10 +123,6 @@ def add_routes(router: APIRouter, service: Service, applier: Applier | None) -> 
         router.add_api_route(
             path, endpoint, methods=["POST", "PUT"], response_model=None, include_in_schema=False
         )
-
-
-def _keeps_documents(pod: PodSpec) -> bool:
-    return getattr(pod.executor and pod.executor.cls, "holds", None) == "documents"
 
 
 def _parameters(request: Request) -> Parameters:

@@ -1,5 +1,6 @@
 """The writer's upkeep of a shard: purge dead versions, and keep its segments few and fresh."""
 
+import contextlib
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from flowrt.store.building import build_arrays
 from flowrt.store.segment import Segment
 from flowrt.store.shard import Shard
 from flowrt.store.spool import Scratch
-from flowrt.store.timeline import Timeline
+from flowrt.store.timeline import Mask, Numbers, Timeline
 
 # Readers index rows in memory until this many have gathered and the writer saves a segment.
 SEAL_SIZE = 8192
@@ -23,6 +24,9 @@ MAX_SEGMENT_SIZE = 65_536
 BUSY_GROWTH, IDLE_GROWTH = 5.0, 1.5
 # A segment is rebuilt once this share of its records has been purged.
 STALE_SHARE = 0.2
+# In a shard's folder: a bitmap of the version numbers that have been purged.
+PURGED_FILE = "purged"
+_REMOVED_AT_ONCE = 65_536
 
 
 class Saved(NamedTuple):
@@ -61,13 +65,16 @@ def run_to_merge(sizes: Sequence[int], growth: float) -> slice | None:
     return None
 
 
+def _is_stale(segment: Segment, garbage: Mask) -> bool:
+    versions = segment.versions
+    return bool(garbage[versions[versions < len(garbage)]].sum() > len(versions) * STALE_SHARE)
+
+
 class Compactor:
     def __init__(self, shard: Shard, timeline: Timeline, alive: Callable[[], None]) -> None:
         self._shard, self._timeline, self._alive = shard, timeline, alive
         # The last position that has been weighed, and the size of the unsaved rows up to it.
         self._weighed = self._unsaved = 0
-        # The rows as of the last purge, by position, so that the next reads only those added.
-        self._versions = self._positions = np.zeros(0, np.int64)
 
     def seal(self, at_least: int, growth: float = IDLE_GROWTH) -> None:
         """Save the rows that no segment covers, if there are enough, and merge segments."""
@@ -88,19 +95,31 @@ class Compactor:
             self._unsaved = 0
 
     def purge(self) -> None:
-        versions, positions = self._shard.versions(after=int(self._positions[-1:].sum()))
-        order = np.argsort(positions, kind="stable")
-        versions = np.concatenate([self._versions, versions[order]])
-        positions = np.concatenate([self._positions, positions[order]])
-        garbage = self._timeline.is_garbage(versions)
-        if garbage.any():
-            self._shard.remove(positions[garbage].tolist())
-            versions, positions = versions[~garbage], positions[~garbage]
-        self._versions, self._positions = versions, positions
-        for saved in saved_segments(self._shard):
-            start, end = np.searchsorted(positions, [saved.first, saved.last + 1])
-            if end - start < saved.records * (1 - STALE_SHARE):
-                self._save(saved.first, saved.last)
+        """Remove the versions that have become garbage since the last purge."""
+        if (garbage := self._timeline.garbage()) is None:
+            return
+        note = self._shard.folder / PURGED_FILE
+        # NumPy pads with zeros only if it has a byte to unpack.
+        bits = np.frombuffer((note.read_bytes() if note.exists() else b"") + b"\0", np.uint8)
+        purged = np.unpackbits(bits, count=len(garbage)).view(np.bool_)
+        if not len(changed := np.flatnonzero(garbage != purged)):
+            return
+        self._remove(changed[garbage[changed]], garbage)
+        # A note that is lost or cut short only makes the next purge look for more.
+        with contextlib.suppress(OSError):
+            note.write_bytes(np.packbits(garbage).tobytes())
+
+    def _remove(self, versions: Numbers, garbage: Mask) -> None:
+        """Also rebuilds the segments that this leaves stale."""
+        saved, touched = saved_segments(self._shard), set[int]()
+        for start in range(0, len(versions), _REMOVED_AT_ONCE):
+            self._alive()
+            positions = self._shard.remove(versions[start : start + _REMOVED_AT_ONCE].tolist())
+            touched.update(np.searchsorted([each.last for each in saved], positions).tolist())
+        for each in (saved[at] for at in sorted(touched) if at < len(saved)):
+            segment = load_segment(self._shard, each)
+            if segment is None or _is_stale(segment, garbage):
+                self._save(each.first, each.last)
 
     def repair(self, verify: bool = False) -> list[Path]:
         """Rebuild the segments that do not load, and return their old paths."""

@@ -14,9 +14,8 @@ from flowrt.store.shard import Record, Shard
 from flowrt.store.timeline import Timeline
 from flowrt.store.view import Views
 
-# Purging checks every version number, so it gets a small share of a long run's time.
-_PURGE_INTERVAL = 10.0
-_PURGE_SHARE = 0.02
+# Seconds between two looks for garbage and for damaged segments, while writes go on.
+_CHECK_INTERVAL = 10.0
 
 
 class Indexer(Executor):
@@ -38,7 +37,7 @@ class Indexer(Executor):
         self.timeline = Timeline(context.workspace)
         self.views = Views(self.shard, self.timeline)
         self.compactor = Compactor(self.shard, self.timeline, context.alive)
-        self._next_purge = monotonic() + _PURGE_INTERVAL
+        self._next_check = monotonic()
         if not context.read_only:
             # Waits for a worker that is being replaced to be really gone.
             self._lock = os.open(context.folder, os.O_RDONLY)
@@ -66,12 +65,12 @@ class Indexer(Executor):
 
     def _upkeep(self, finishing: bool) -> None:
         try:
-            if finishing or monotonic() > self._next_purge:
-                started = monotonic()
+            is_due = monotonic() >= self._next_check
+            if finishing or is_due:
                 self.compactor.purge()
+            if is_due:
                 self.compactor.repair()
-                pause = max(_PURGE_INTERVAL, (monotonic() - started) / _PURGE_SHARE)
-                self._next_purge = monotonic() + pause
+                self._next_check = monotonic() + _CHECK_INTERVAL
             if finishing:
                 self.compactor.seal(at_least=1)
             else:

@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from flowrt import codec
 from flowrt.document import Document, Vector
 from flowrt.store.database import Database
 from flowrt.store.elsewhere import open_database
-from flowrt.store.timeline import Numbers
 
 SHARD_FILE = "shard.db"
 
@@ -107,14 +105,6 @@ class Shard:
         sql = f"SELECT total({RECORD_SIZE}) FROM records WHERE position > ?"
         return int(self.db.value(sql, position))
 
-    def versions(self, after: int = 0) -> tuple[Numbers, Numbers]:
-        """Every version that is stored after a position, and its own position. In no order."""
-        # With no condition, SQLite reads the small index and not the rows.
-        where = f"WHERE position > {after:d}" if after else ""
-        rows = self.db.stream(f"SELECT version, position FROM records {where}")
-        table: NDArray[Any] = np.fromiter(rows, np.dtype((np.int64, 2)))
-        return table[:, 0], table[:, 1]
-
     def versions_with_vectors(self) -> Iterator[int]:
         """The newest first."""
         sql = f"""
@@ -123,12 +113,17 @@ class Shard:
         """
         return (row[0] for row in self.db.stream(sql))
 
-    def remove(self, positions: Sequence[int]) -> None:
+    def remove(self, versions: Sequence[int]) -> list[int]:
+        """Those of these versions that are here. Returns their positions."""
+        sql = "SELECT position FROM records WHERE version IN ({})"
+        if not (positions := sorted(row[0] for row in self.db.rows_in(sql, versions))):
+            return []
         with self.db.transaction() as db:
             db.executemany("DELETE FROM records WHERE position = ?", zip(positions))
             ranges = (chunk_range(position, position) for position in positions)
             db.executemany("DELETE FROM chunks WHERE rowid BETWEEN ? AND ?", ranges)
         self.db.shrink()
+        return positions
 
     def vectors_by_digest(self, digests: Sequence[bytes]) -> dict[bytes, Vector]:
         sql = "SELECT vector FROM chunks WHERE digest = ? LIMIT 1"

@@ -72,17 +72,21 @@ class Timeline:
     def is_live(self, versions: Numbers, commit: int) -> Mask:
         return self.live_at(commit).take(versions, mode="clip")
 
-    def is_garbage(self, versions: Numbers) -> Mask:
-        """Versions that no reader can see, now or later: dead, or never published."""
+    def garbage(self) -> Mask | None:
+        """A mask of the versions that no reader can see, now or later: dead, or never published.
+
+        None if the writer has just folded the commits that would tell.
+        """
         [(latest, settled)] = self._db.rows("SELECT max(number), settled FROM commits")
         horizon = self.horizon()
-        live = self.is_live(versions, horizon)
+        live = self.live_at(horizon)[: settled + 1]
         sql = "SELECT born FROM commits WHERE number > ? AND number <= ?"
         born = _numbers(row[0] for row in self._db.rows(sql, horizon, latest))
         if self._db.value("SELECT number FROM base") > horizon:
-            # The writer has folded the commits that say what was born since.
-            return np.zeros(len(versions), np.bool_)
-        garbage: Mask = (versions <= (settled or 0)) & ~live & ~np.isin(versions, born)
+            return None
+        garbage = np.ones(settled + 1, np.bool_)
+        np.logical_not(live, out=garbage[: len(live)])
+        garbage[born[born <= settled]] = False
         return garbage
 
     def close(self) -> None:

@@ -1,12 +1,24 @@
+import contextlib
 import itertools
 import threading
+from unittest import mock
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from searching import find
 
 from flowrt import Document, Flow
-from flowrt.store.compaction import IDLE_GROWTH, MAX_SEGMENT_SIZE, run_to_merge
+from flowrt.store.compaction import (
+    IDLE_GROWTH,
+    MAX_SEGMENT_SIZE,
+    PURGED_FILE,
+    Compactor,
+    run_to_merge,
+)
+from flowrt.store.ledger import Changes, Ledger
+from flowrt.store.shard import Shard
+from flowrt.store.timeline import ReadPoints, Timeline
 
 
 @given(st.lists(st.integers(1, 30_000), min_size=1, max_size=60))
@@ -80,3 +92,48 @@ def test_a_reader_sees_whole_commits_while_a_writer_rewrites_and_purges(project)
                 for thread in readers:
                     thread.join()
     assert not problems
+
+
+def stored_ids(project):
+    ids = []
+    for folder in project.workspace.glob("doc_idx-*"):
+        with contextlib.closing(Shard(folder)) as shard:
+            ids += [int(doc.id) for doc in shard.scan()]
+    return sorted(ids)
+
+
+@pytest.mark.parametrize("note", ["kept", "lost", "cut short"])
+def test_what_a_reader_held_back_is_purged_by_a_later_writer(project, note):
+    with Flow.load(project.index_flow, project.workspace) as flow:
+        flow.index(edition(0, 40))
+        flow.delete(["0"])
+        assert stored_ids(project) == list(range(1, 40))
+        with contextlib.closing(ReadPoints(project.workspace)) as points, points.pinned():
+            flow.delete(map(str, range(1, 30)))
+        assert stored_ids(project) == list(range(1, 40))
+    for path in project.workspace.glob(f"*/{PURGED_FILE}"):
+        if note == "lost":
+            path.unlink()
+        elif note == "cut short":
+            path.write_bytes(b"")
+    with Flow.load(project.index_flow, project.workspace) as flow:
+        flow.delete(["39"])
+    assert stored_ids(project) == list(range(30, 39))
+
+
+def test_a_new_writer_looks_only_for_versions_that_died_since_the_last_purge(project):
+    with Flow.load(project.index_flow, project.workspace) as flow:
+        flow.index(edition(0, 40))
+        flow.delete(map(str, range(20)))
+    with contextlib.closing(Ledger(project.workspace, write=True)) as ledger:
+        changes, version = Changes(), ledger.entries([("default", "33")])["default", "33"].version
+        changes.died.append(version)
+        ledger.publish(changes, None)
+    with (
+        contextlib.closing(Shard(project.workspace / "doc_idx-0", write=True)) as shard,
+        contextlib.closing(Timeline(project.workspace)) as timeline,
+        mock.patch.object(shard, "remove", wraps=shard.remove) as remove,
+    ):
+        for _ in range(2):
+            Compactor(shard, timeline, lambda: None).purge()
+    remove.assert_called_once_with([version])
