@@ -44,6 +44,8 @@ class SearchTraits(NamedTuple):
     needs_whole_matches: bool = True
     # It changes nothing in a query but vectors, so a later `prepare_search` need not wait for it.
     only_adds_vectors: bool = False
+    # On a document store and on the pod right ahead of it: that pod may do the store's work.
+    fills_matches: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Context:
     cache_folder: str = ""
     # What the pods behind this one need in a search, taken together.
     later: SearchTraits = field(default_factory=SearchTraits)
+    # The document store that a search passes by, because this pod reads its files instead.
+    fills_from: str = ""
     alive: Callable[..., None] = field(default=_unsupervised, repr=False)
     # In an `async` worker: reserves seconds of a named budget that the pod's workers share, and
     # gives the wait until they begin.

@@ -1,52 +1,44 @@
-"""The Python API: load a flow, then index, search or map through it."""
+"""The Python API: load a flow, then index, search or map through it.
+
+The rest of flowrt is imported on first use, so that the fork server can import beside it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
-import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cache
-from itertools import groupby
 from pathlib import Path
-from queue import SimpleQueue
-from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
-from flowrt.batch import Batch
-from flowrt.document import DEFAULT_COLLECTION, Document, as_document, weigh
-from flowrt.errors import DocumentError, RunError, UsageError
-from flowrt.query import Query, names_stored_document
-from flowrt.routing.lane import PodStats
-from flowrt.routing.plan import Plan
-from flowrt.routing.window import Window
-from flowrt.runtime.binding import Binding
-from flowrt.runtime.gateway import Gateway
-from flowrt.runtime.index_run import Report, Runs
-from flowrt.runtime.launcher import Launcher, LocalLauncher
-from flowrt.runtime.mapping import map_through
-from flowrt.runtime.planner import Operation, Planner, call_every_shard, prefetch_of
-from flowrt.runtime.searches import Search
-from flowrt.runtime.streams import OrderedStream, in_requests
-from flowrt.runtime.trace import is_tracing
-from flowrt.runtime.writer import Writer
-from flowrt.runtime.writes import Write, afresh
-from flowrt.sources import fetching, runs
-from flowrt.sources.inputs import Input, resolve_inputs
-from flowrt.sources.reading import Reading
-from flowrt.spec.loader import load_spec
-from flowrt.spec.model import FlowSpec
-from flowrt.store.ledger import Ledger
-from flowrt.store.succession import current
-from flowrt.store.timeline import ReadPoints
+from flowrt.document import DEFAULT_COLLECTION, Document, as_document
+from flowrt.errors import DocumentError, UsageError
+from flowrt.query import Query
+from flowrt.runtime import fork_client
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from flowrt.analytics.facets import Facets
     from flowrt.analytics.session import Session
+    from flowrt.routing.lane import PodStats
+    from flowrt.routing.window import Window
+    from flowrt.runtime.gateway import Gateway
+    from flowrt.runtime.index_run import Report
+    from flowrt.runtime.instance import Instance
+    from flowrt.runtime.launcher import MakeLauncher
+    from flowrt.runtime.searches import Search
+    from flowrt.runtime.writer import Writer
+    from flowrt.runtime.writes import Write
+    from flowrt.sources.inputs import Input
+    from flowrt.sources.reading import Reading
+    from flowrt.sources.runs import Preview
+    from flowrt.spec.model import FlowSpec
+
+log = logging.getLogger("flowrt")
 
 StrPath = str | os.PathLike[str]
 
@@ -63,20 +55,19 @@ class Flow:
         workspace: StrPath = "workspace",
         *,
         lazy: bool = False,
-        launcher: Callable[[], Launcher] | None = None,
+        launcher: MakeLauncher | None = None,
     ) -> None:
-        self.spec = spec
+        from flowrt.runtime.binding import Binding
+        from flowrt.store.hints import TagHints
+        from flowrt.store.succession import current
+
+        self.spec, self._lazy, self._launcher = spec, lazy, launcher
         self.workspace = current(Path(workspace)).resolve()
-        self._lazy, self._make_launcher = lazy, launcher or self._launcher
+        self.hints = TagHints(self.workspace)
         self._binding = Binding(spec, self.workspace)
-        self._lock, self._pid = threading.RLock(), os.getpid()
-        self._gateway: Gateway | None = None
-        self._writer: Writer | None = None
-        self._points: ReadPoints | None = None
+        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._instance: Instance | None = None
         self._analytics: Session | None = None
-        self._has_vectors_to_reuse = self._needs_upkeep = False
-        self._plan = cache(self._make_plan)
-        self._prefetch = cache(lambda: prefetch_of(self.spec, self._binding.pools))
 
     @classmethod
     def load(
@@ -87,21 +78,29 @@ class Flow:
         *,
         lazy: bool = False,
         ray: str | None = None,
+        launcher: MakeLauncher | None = None,
     ) -> Self:
         """Raises FlowError, which lists every mistake in the file. `ray` is a cluster's address."""
-        return cls(load_spec(path, variables, ray=ray), workspace, lazy=lazy)
+        discard = fork_client.start_early()
+        try:
+            from flowrt.spec.loader import load_spec
 
-    def _launcher(self) -> Launcher:
-        if not self._binding.cluster:
-            return LocalLauncher()
-        from flowrt.cluster.launcher import RayLauncher
-
-        return RayLauncher(self._binding)
+            flow = cls(load_spec(path, variables, ray=ray), workspace, lazy=lazy, launcher=launcher)
+        except BaseException:
+            discard()
+            raise
+        # In case it is never entered.
+        weakref.finalize(flow, discard)
+        return flow
 
     def __enter__(self) -> Self:
+        from flowrt.runtime.instance import Instance
+        from flowrt.sources import fetching
+
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._open()
+            self._pid, readers = os.getpid(), fetching.deployments(self.spec, self.workspace)
+            self._instance = Instance(self._binding, readers, self._launcher)
             if not self._lazy:
                 self.start()
             on_failure.pop_all()
@@ -110,39 +109,29 @@ class Flow:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self) -> None:
-        self._pid = os.getpid()
-        deployments = self._binding.deployments() | fetching.deployments(self.spec, self.workspace)
-        budget, launcher = self.spec.options.prefetch_bytes, self._make_launcher()
-        self._gateway = Gateway(deployments, launcher, budget, self._binding.note_embedding)
-
     def start(self, wait: bool = True) -> None:
         """Open the workspace and start every pod."""
-        with self._lock:
-            if self._binding.writers:
-                self._binding.open_for_writing()
-            self._binding.open_for_reading()
-        self.gateway.start(list(self._binding.pools))
-        if wait:
-            self.gateway.wait_ready(list(self._binding.pools))
+        self._running.start(wait)
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             # A forked child shares the parent's files, and must leave them alone.
             return
         with self._lock, contextlib.ExitStack() as closing:
-            # In reverse: the gateway finishes every request before the writer goes.
-            closing.callback(self._binding.close)
-            for part in (self._points, self._writer, self._gateway, self._analytics):
+            for part in (self._instance, self._analytics):
                 if part:
                     closing.callback(part.close)
-            self._points = self._writer = self._gateway = self._analytics = None
+            self._analytics = None
+
+    @property
+    def _running(self) -> Instance:
+        if self._instance is None:
+            raise UsageError("this flow is not running; use it in a `with` block")
+        return self._instance
 
     @property
     def gateway(self) -> Gateway:
-        if self._gateway is None:
-            raise UsageError("this flow is not running; use it in a `with` block")
-        return self._gateway
+        return self._running.gateway
 
     @property
     def is_ready(self) -> bool:
@@ -151,7 +140,7 @@ class Flow:
     @property
     def stats(self) -> dict[str, PodStats]:
         """Live counters by pod, since the flow started."""
-        return {name: self.gateway.core.stats[name] for name in self._binding.pools}
+        return self._running.stats
 
     @property
     def shape(self) -> str:
@@ -159,39 +148,21 @@ class Flow:
         return self._binding.shape
 
     def window(self) -> Window:
-        return Window(self._prefetch(), self.spec.options.prefetch_bytes)
-
-    def _make_plan(self, operation: Operation, look_up: bool = False, route: str = "") -> Plan:
-        pools, away = self._binding.pools, self._binding.away
-        return Planner(self.spec, pools, operation, look_up, route, away).plan()
+        return self._running.window()
 
     # Writing
-
-    @property
-    def writer(self) -> Writer:
-        with self._lock:
-            if self._writer is None:
-                gateway = self.gateway
-                self._binding.open_for_writing()
-                ledger = Ledger(self.workspace, write=True)
-                self._binding.callback(ledger.close)
-                self._has_vectors_to_reuse = not ledger.is_empty()
-                self._writer = Writer(ledger, gateway, self._write_plan, self.shape, self.spec)
-            return self._writer
-
-    def _write_plan(self, operation: Operation, redo: bool, route: str) -> Plan | None:
-        writers = self._binding.writers
-        if operation == "index" and writers and not any(pod.takes(route) for pod in writers):
-            return None
-        return self._plan(operation, self._has_vectors_to_reuse and not redo, route)
 
     def index(
         self, docs: Iterable[Document], request_size: int | None = None, *, redo: bool = False
     ) -> Report:
         """Pulls from `docs` as replies return. A failed document is counted, and stops nothing."""
+        from flowrt.runtime.writes import Write
+
         return self.write(map(Write, map(as_document, docs)), request_size, redo=redo)
 
     def delete(self, ids: Iterable[str], collection: str = DEFAULT_COLLECTION) -> Report:
+        from flowrt.runtime.writes import Write
+
         ids = [ids] if isinstance(ids, str) else ids
         return self.write(Write(Document(id=id, collection=collection), "delete") for id in ids)
 
@@ -204,45 +175,24 @@ class Flow:
         report: Report | None = None,
     ) -> Report:
         """Apply a mix of writes and deletes. Pass a `report` to watch it fill."""
-        report = report or Report()
-        with self.reporting(report):
-            if redo:
-                run = uuid.uuid4().bytes
-                writes = (afresh(write, run) for write in writes)
-            driver = Runs(self.writer, report, redo)
-            steps = driver.new(self.window()).steps(writes, self._request_size(request_size))
-            driver.drive(iter([steps]))
-        return report
+        return self._running.write(writes, request_size, redo, report)
 
-    @contextlib.contextmanager
-    def reporting(self, report: Report) -> Iterator[None]:
+    @property
+    def writer(self) -> Writer:
+        """Creates and locks the workspace on first use."""
+        return self._running.writer
+
+    def reporting(self, report: Report) -> contextlib.AbstractContextManager[None]:
         """Around a run of writes: it ends with the upkeep, and with the report's figures."""
-        started, report.pods = monotonic(), self.stats
-        try:
-            yield
-            if report.indexed or report.deleted or report.dropped or report.failed:
-                self.note_written()
-                self.finish()
-        finally:
-            report.seconds = monotonic() - started
-            report.pods = {name: replace(stats) for name, stats in report.pods.items()}
+        return self._running.reporting(report)
 
     def note_written(self) -> None:
         """For a caller of `writer`: later writes look for vectors that are already stored."""
-        self._has_vectors_to_reuse = self._needs_upkeep = True
+        self._running.note_written()
 
     def finish(self) -> None:
         """Purge and index what has been written, so that the next reader has nothing to build."""
-        if not self._needs_upkeep:
-            return
-        self._needs_upkeep = False
-        pools = [self._binding.pools[pod.name] for pod in self._binding.indexers]
-        stream = OrderedStream(
-            self.gateway, call_every_shard(pools, "finish"), self.window(), False
-        )
-        for request in stream.run([Batch.of([Document()])]):
-            for outcome in request.outcomes.values():
-                raise RunError(f"{outcome.pod} cannot compact its data: {outcome.reason}")
+        self._running.finish()
 
     # Inputs
 
@@ -251,12 +201,16 @@ class Flow:
 
         `settings` are keys of an input, such as `text_fields`, and hold for all of them.
         """
+        from flowrt.sources.inputs import resolve_inputs
+
         return resolve_inputs(given, self.spec.inputs, settings)
 
     def read(
         self, inputs: Sequence[str] = (), *, limit: int | None = None, **settings: Any
     ) -> Reading:
         """A write for every document of some inputs."""
+        from flowrt.sources.reading import Reading
+
         return Reading(self, self.inputs(inputs, **settings), limit)
 
     def sync(
@@ -271,11 +225,17 @@ class Flow:
         **settings: Any,
     ) -> Report:
         """Index what has changed in some inputs, and delete what has left them."""
+        from flowrt.runtime.index_run import Report
+        from flowrt.sources import runs
+
         order = runs.Order(self.inputs(inputs, **settings), limit, redo, allow_mass_delete)
         return runs.sync(self, order, report or Report(), on_start)
 
     def retry(self, report: Report | None = None) -> Report:
         """Run the failed documents again, in the waves of their inputs."""
+        from flowrt.runtime.index_run import Report
+        from flowrt.sources import runs
+
         return runs.retry(self, report or Report())
 
     def preview(
@@ -286,8 +246,10 @@ class Flow:
         redo: bool = False,
         allow_mass_delete: bool = False,
         **settings: Any,
-    ) -> contextlib.AbstractContextManager[runs.Preview]:
+    ) -> contextlib.AbstractContextManager[Preview]:
         """A sync that writes nothing, and the changes that it would make."""
+        from flowrt.sources import runs
+
         order = runs.Order(self.inputs(inputs, **settings), limit, redo, allow_mass_delete)
         return runs.preview(self, order)
 
@@ -297,13 +259,8 @@ class Flow:
         """Returns each query with its `matches`. The options are the fields of Query."""
         query = Query.checked(**options)
         docs = [docs] if isinstance(docs, str | Document) else docs
-        queries = (Document(text=doc) if isinstance(doc, str) else as_document(doc) for doc in docs)
-        answers: list[Document] = []
-        done: SimpleQueue[Search] = SimpleQueue()
-        size, each = self._request_size(None), query.weight
-        for group, _ in in_requests(queries, size, lambda: 1 << 24, lambda d: weigh(d) + each):
-            self.submit_search(group, query, done.put)
-            answers += done.get().answers()
+        answers = self._running.search(map(_as_query, docs), query)
+        self._note_unknown_tags(query, answers)
         return answers
 
     def submit_search(
@@ -315,19 +272,7 @@ class Flow:
         commit: int | None = None,
     ) -> Search:
         """Start a search without waiting for it: at a `commit` that is pinned, or the latest."""
-        gateway = self.gateway
-        if self._points is None and self._binding.indexers:
-            with self._lock:
-                self._binding.open_for_reading()
-                self._points = self._points or ReadPoints(self.workspace)
-        look_up = query.retrieval != "dense" or any(map(names_stored_document, docs))
-        plan = self._plan("search", look_up)
-        return Search(gateway, plan, self._points, docs, query, on_done, trace, commit)
-
-    def _matches(self, doc: Document, query: Query, commit: int) -> list[Document]:
-        done: SimpleQueue[Search] = SimpleQueue()
-        self.submit_search([doc], query, done.put, commit=commit)
-        return done.get().answers()[0].matches
+        return self._running.submit_search(docs, query, on_done, trace, commit)
 
     @property
     def analytics(self) -> Session:
@@ -336,13 +281,12 @@ class Flow:
 
         with self._lock:
             if self._analytics is None:
-                self._binding.open_for_reading()
-                pods = self._binding.indexers
-                names = [
-                    p.name for p in pods if p.executor and issubclass(p.executor.cls, TableIndexer)
-                ]
-                pools = {name: self._binding.pools[name] for name in names}
-                workers = Workers(self.gateway, pools, self._matches)
+                running, binding = self._running, self._binding
+                running.open_for_reading()
+                pools = {
+                    p.name: binding.pools[p.name] for p in binding.indexers if p.is_a(TableIndexer)
+                }
+                workers = Workers(running.gateway, pools, running.matches)
                 self._analytics = Session(self.spec.sql, self.workspace, workers)
             return self._analytics
 
@@ -355,9 +299,17 @@ class Flow:
         self, doc: Document | str, tags: Sequence[str], size: int = 10, **options: Any
     ) -> Facets:
         """The commonest values of some tags among a search's matches, with their counts."""
-        doc = Document(text=doc) if isinstance(doc, str) else as_document(doc)
+        query = Query.checked(**options)
         with self.analytics.shards().pinned() as commit:
-            return self.analytics.facets(doc, Query.checked(**options), commit, tags, size)
+            facets = self.analytics.facets(_as_query(doc), query, commit, tags, size)
+        self._note_unknown_tags(query, [], [facets])
+        return facets
+
+    def _note_unknown_tags(
+        self, query: Query, answers: Sequence[Document], facets: Sequence[Facets] = ()
+    ) -> None:
+        for hint in self.hints.explain(query, self.hints.doubts(query, answers, facets)):
+            log.warning("note: %s", hint.message)
 
     def map(
         self,
@@ -370,14 +322,8 @@ class Flow:
 
         A failed document raises DocumentError in its turn, unless `on_failure` takes it.
         """
-        size, routed = self._request_size(request_size), self.spec.routed
-        groups = groupby(docs, lambda doc: doc.collection if doc.collection in routed else "")
-        for route, run in groups if routed else [("", iter(docs))]:
-            plan = self._plan("map", False, route)
-            stream = OrderedStream(self.gateway, plan, self.window(), is_tracing())
-            yield from map_through(stream, run, size, on_failure)
+        return self._running.map(docs, request_size, on_failure)
 
-    def _request_size(self, given: int | None) -> int:
-        if given is not None and given < 1:
-            raise UsageError("`request_size` must be at least 1")
-        return given or self.spec.options.request_size
+
+def _as_query(doc: Document | str) -> Document:
+    return Document(text=doc) if isinstance(doc, str) else as_document(doc)

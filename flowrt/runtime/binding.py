@@ -142,6 +142,11 @@ class Binding(contextlib.ExitStack):
             self.push(lock.pop_all())
         self.is_writing = True
 
+    def close(self) -> None:
+        """The lock goes, so a flow that is entered again must check and lock anew."""
+        self.manifest, self.is_writing = None, False
+        super().close()
+
     def _check_writer_shards(self) -> None:
         """With another count, ids would be looked for in shards that never had them."""
         for name, stored in self._writer_shards.items():

@@ -1,25 +1,28 @@
 """Starting and stopping workers. The gateway sees only the Launcher interface."""
 
 import contextlib
+import inspect
 import os
-import shutil
+import pkgutil
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import msgpack
 import zmq
 
+from flowrt.errors import UsageError
 from flowrt.routing import events as ev
+from flowrt.runtime import fork_client
+from flowrt.runtime.fork_client import ForkClient
 from flowrt.runtime.fork_server import Papers
 from flowrt.runtime.worker import Setup
-from flowrt.store import forks
 from flowrt.transport.sockets import CUT_OFF
+
+LAUNCHER_VARIABLE = "FLOWRT_LAUNCHER"
+_CLOSE_SECONDS = 5
 
 
 class Output(NamedTuple):
@@ -37,16 +40,33 @@ class Exit(NamedTuple):
 News = Output | Exit | ev.Unplaced | ev.Alive | ev.Halt
 
 
-class Launcher(Protocol):
-    # Where the gateway listens, and a descriptor that is readable when `poll` has news.
+class Launcher(ABC):
+    """Runs `Worker(address, worker).run()` somewhere for each `spawn`. No call may block."""
+
+    # Where the gateway listens.
     address: str
 
-    def fileno(self) -> int: ...
+    @abstractmethod
     def spawn(self, worker: int, pool: str, shard: int) -> None: ...
+
+    @abstractmethod
     def kill(self, worker: int) -> None: ...
-    def poll(self) -> Sequence[News]: ...
-    def memory(self, worker: int) -> int: ...
-    def close(self) -> None: ...
+
+    @abstractmethod
+    def fileno(self) -> int:
+        """A descriptor that is readable when `poll` has news."""
+
+    @abstractmethod
+    def poll(self) -> Sequence[News]:
+        """What workers have printed, and one Exit for each that has ended, however it did."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End every worker."""
+
+    def memory(self, worker: int) -> int:
+        """A worker's resident bytes, for `memory_limit`. 0 if they are not known."""
+        return 0
 
     def attach(self, router: zmq.Socket[bytes]) -> None:
         """Called once with the gateway's socket, which may have to listen on more addresses."""
@@ -57,46 +77,35 @@ class Launcher(Protocol):
         return setup
 
 
-def private_folder() -> str:
-    # A socket's path holds about 100 bytes, which a deep TMPDIR can exceed.
-    chosen = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
-    # Naming the parent spares tempfile's trial write, which a full disk refuses.
-    for parent in (chosen, "/tmp"):
-        if len(os.fsencode(parent)) < 60:
-            with contextlib.suppress(OSError):
-                return tempfile.mkdtemp(prefix="flowrt-", dir=parent)
-    return tempfile.mkdtemp(prefix="flowrt-", dir="/dev/shm")
+MakeLauncher = Callable[[], Launcher]
 
 
-_BOOT = "import sys; from flowrt.runtime.fork_server import main; main(*sys.argv[1:])"
+def named_launcher() -> MakeLauncher | None:
+    """The class that the environment names, as `package.module:Class`."""
+    if not (name := os.environ.get(LAUNCHER_VARIABLE)):
+        return None
+    fix = "Name a subclass of flowrt.runtime.launcher.Launcher, as `package.module:Class`."
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{LAUNCHER_VARIABLE} is `{name}`: {error}. {fix}") from None
+    if not (isinstance(found, type) and issubclass(found, Launcher)) or inspect.isabstract(found):
+        raise UsageError(f"{LAUNCHER_VARIABLE} is `{name}`, which is no complete launcher. {fix}")
+    return found
 
 
 class LocalLauncher(Launcher):
     """Workers are children of a fork server, never of the gateway."""
 
     def __init__(self, folder: str | None = None) -> None:
-        self._folder = folder or private_folder()
-        self.address = f"ipc://{self._folder}/gateway"
+        self._server = ForkClient(folder) if folder else fork_client.take()
+        self.address = fork_client.address_in(self._server.folder)
+        self._news = msgpack.Unpacker()
         self._pids: dict[int, int | None] = {}
         self._has_spawned = False
-        self._start_server()
-
-    def _start_server(self) -> None:
-        self._control, theirs = socket.socketpair()
-        forks.keep_private(self._control.fileno())
-        self._news = msgpack.Unpacker()
-        with theirs:
-            self._server = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _BOOT, self._folder, self.address],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                # One BLAS thread makes forking safe. A session of its own keeps Ctrl-C away.
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,
-            )
 
     def fileno(self) -> int:
-        return self._control.fileno()
+        return self._server.control.fileno()
 
     def spawn(self, worker: int, pool: str, shard: int) -> None:
         self.spawn_with(worker, Papers())
@@ -112,11 +121,11 @@ class LocalLauncher(Launcher):
     def _order(self, *order: object) -> None:
         # If the server is gone, `poll` reports it.
         with contextlib.suppress(ConnectionError):
-            self._control.sendall(msgpack.packb(order))
+            self._server.control.sendall(msgpack.packb(order))
 
     def poll(self) -> list[Output | Exit]:
         try:
-            data = self._control.recv(1 << 16)
+            data = self._server.control.recv(1 << 16)
         except ConnectionError:
             data = b""
         if not data:
@@ -134,14 +143,13 @@ class LocalLauncher(Launcher):
         return news
 
     def _restart_server(self) -> list[Output | Exit]:
-        self._hang_up()
-        reason = f"was lost when the fork server {_ending(self._server.wait())}"
+        reason = f"was lost when the fork server {_ending(self._server.hang_up(_CLOSE_SECONDS))}"
         lost, self._pids = self._pids, {}
-        self._start_server()
+        self._server, self._news = ForkClient(self._server.folder), msgpack.Unpacker()
         return [Exit(worker, reason, blameless=True) for worker in lost]
 
     def memory(self, worker: int) -> int:
-        """The resident bytes of a worker and its children."""
+        """Its children count too."""
         import psutil
 
         if not (pid := self._pids.get(worker)):
@@ -152,18 +160,8 @@ class LocalLauncher(Launcher):
         except psutil.Error:
             return 0
 
-    def _hang_up(self) -> None:
-        forks.release(self._control.fileno())
-        self._control.close()
-
     def close(self) -> None:
-        self._hang_up()
-        try:
-            self._server.wait(5 if self._has_spawned else 0)
-        except subprocess.TimeoutExpired:
-            self._server.kill()
-            self._server.wait()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._server.close(_CLOSE_SECONDS if self._has_spawned else 0)
 
 
 def _ending(code: int) -> str:

@@ -5,7 +5,8 @@ import socket
 import threading
 
 from flowrt.errors import describe
-from flowrt.runtime.launcher import Exit, Launcher, Output, private_folder
+from flowrt.runtime.fork_client import address_in, private_folder
+from flowrt.runtime.launcher import Exit, Launcher, Output
 from flowrt.runtime.worker import Worker
 
 
@@ -14,7 +15,7 @@ class ThreadLauncher(Launcher):
 
     def __init__(self) -> None:
         self._folder = private_folder()
-        self.address = f"ipc://{self._folder}/gateway"
+        self.address = address_in(self._folder)
         self._bell, self._bell_pull = socket.socketpair()
         self._lock = threading.Lock()
         self._running: set[int] = set()
@@ -50,9 +51,6 @@ class ThreadLauncher(Launcher):
             self._bell.recv(1)
             news, self._news = self._news, []
         return news
-
-    def memory(self, worker: int) -> int:
-        return 0
 
     def close(self) -> None:
         with self._lock:

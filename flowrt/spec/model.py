@@ -51,6 +51,9 @@ class PodSpec:
     def takes(self, collection: str) -> bool:
         return not self.collections or collection in self.collections
 
+    def is_a(self, kind: type[Executor]) -> bool:
+        return self.executor is not None and issubclass(self.executor.cls, kind)
+
     @property
     def stateful(self) -> bool:
         return self.executor is not None and self.executor.stateful

@@ -309,8 +309,17 @@ class ReaderOptions(Keys):
 TableName = Annotated[str, Field(pattern=r"^[a-z_][a-z0-9_]*$")]
 
 
+# By the name of its library: an engine's class, and the extra that installs the library.
+SQL_ENGINES = {
+    "datafusion": ("flowrt.analytics.datafusion_engine:DataFusionEngine", "sql"),
+    "duckdb": ("flowrt.analytics.duckdb_engine:DuckDBEngine", "duckdb"),
+}
+
+
 class SqlOptions(Keys):
-    engine: Literal["datafusion", "duckdb"] = key("datafusion", "`datafusion` or `duckdb`.")
+    engine: Literal[*SQL_ENGINES] = key(  # type: ignore[valid-type]
+        "datafusion", " or ".join(f"`{name}`" for name in SQL_ENGINES) + "."
+    )
     memory: Size = key(1 << 30, "What one query may hold before it spills to disk.", ge=64 << 20)
     timeout: float = key(300, "Seconds that one query may take; -1 for no limit.", ge=-1)
     concurrency: int = key(2, "Queries that a server runs at once.", ge=1, le=16)

@@ -6,7 +6,8 @@ import inspect
 import json
 import sys
 from collections.abc import Mapping
-from importlib.metadata import entry_points
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import Any, get_args
 
@@ -106,8 +107,10 @@ def _find(uses: str, place: Place, modules: list[str]) -> tuple[str, str] | None
         known = {each: path for path in modules for each in executors_in(load_module(path))}
         if name in known:
             return known[name], name
-        registered = entry_points(group="flowrt.executors")
-        if name not in registered.names:
+        if name not in _registered().names:
+            # Its package may have been installed since.
+            _registered.cache_clear()
+        if name not in (registered := _registered()).names:
             choices = [*registered.names, *known, "_merge"]
             unknown = f"unknown executor `{name}`. {suggest(name, choices)}"
             place.report(dialect.refusal(name) or unknown)
@@ -119,6 +122,12 @@ def _find(uses: str, place: Place, modules: list[str]) -> tuple[str, str] | None
         place.report(refusal)
         return None
     return (module, name) if _imports(module, place) else None
+
+
+@cache
+def _registered() -> EntryPoints:
+    """Finding them reads a file of every installed package."""
+    return entry_points(group="flowrt.executors")
 
 
 def _imports(module: str, place: Place) -> bool:
