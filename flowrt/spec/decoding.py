@@ -1,32 +1,28 @@
 """The one rule by which bytes become text, for flow files and inputs alike."""
 
 import codecs
-import re
 from json import detect_encoding
 
 from flowrt.errors import PermanentError
 
 NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding with --encoding."
 
+_WESTERN = "cp1252"
 _CODE_PAGES = (
-    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *(_WESTERN, "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("iso8859-2", "koi8-r", "cp866", "cp850", "mac-roman"),
     *("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
 )
-# The confidence by which another code page must beat Windows-1252, for a text with one, two or
-# more different bytes beyond ASCII. With no such lead, "naïve" turns into "naīve" and "è" into "č".
-_LEADS = (0.2, 0.08, 0.045, 0.035)
-_NOT_WESTERN = re.compile(
-    rb"""[\x81\x8d\x8f\x90\x9d]  # Windows-1252 lacks these.
-    | ([\xc0-\xff])(?!\1\1)[\xa1-\xff]{4} | (?:[\x82\x83].){3}  # Words in another script.
-    | [a-ln-z][\xb3\xb9\xbf\xb6\xbc\xbe][a-z]  # Signs that are Central European letters.""",
-    re.VERBOSE,
-)
+# chardet's first choice alone turns "naïve" into "naļve". By how far it leads Windows-1252, the
+# text is taken for Western, refused, or read as chardet says (see scripts/bench/decoding.py).
+_DOUBTFUL_LEAD, _CLEAR_LEAD = 0.10, 0.17
+# A lead counts for less in a text under this length, and where both confidences are near zero.
+_TELLING_BYTES, _NOISE = 100, 0.05
 
 
 def _as_western(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+    return error.object[error.start : error.end].decode(_WESTERN, "replace"), error.end
 
 
 codecs.register_error("flowrt.western", _as_western)
@@ -52,22 +48,8 @@ def unmarked_encoding(data: bytes, legacy: str | None) -> str:
     return "utf-8" if _is_mostly_utf8(data) else legacy or _code_page(data)
 
 
-def _code_page(data: bytes) -> str:
-    import chardet
-
-    telling = b"\n".join(line for line in data.splitlines() if not line.isascii())
-    guesses = chardet.detect_all(
-        telling, ignore_threshold=True, include_encodings=_CODE_PAGES, compat_names=False
-    )
-    western = sum(each["confidence"] for each in guesses if each["encoding"] == "cp1252")
-    may_be_western = not _NOT_WESTERN.search(telling)
-    variety = sum(byte in telling for byte in range(128, 256))
-    lead = _LEADS[:variety][-1] if may_be_western else min(_LEADS)
-    if (best := guesses[0]["encoding"]) and guesses[0]["confidence"] > western + lead:
-        return best
-    if not may_be_western:
-        raise PermanentError(f"its encoding cannot be told. {NAME_THE_ENCODING}")
-    return "cp1252"
+def is_utf8(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data
 
 
 def _is_mostly_utf8(data: bytes) -> bool:
@@ -78,5 +60,29 @@ def _is_mostly_utf8(data: bytes) -> bool:
     return multibyte > len(data) - len(text.encode())
 
 
-def is_utf8(data: bytes) -> bool:
-    return data.isascii() or data.decode(errors="ignore").encode() == data
+def _code_page(data: bytes) -> str:
+    import chardet
+
+    # chardet scores only the start of what it is given.
+    sample = b"\n".join(line for line in data.splitlines() if not line.isascii())
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, include_encodings=_CODE_PAGES, compat_names=False
+    )
+    if not (best := guesses[0]["encoding"]):
+        raise PermanentError(f"its encoding cannot be told. {NAME_THE_ENCODING}")
+    western = sum(each["confidence"] for each in guesses if each["encoding"] == _WESTERN)
+    lead = (guesses[0]["confidence"] - western) / (western + _NOISE)
+    lead *= min(1, len(sample) / _TELLING_BYTES)
+    if lead > _CLEAR_LEAD:
+        return best
+    one, other = (sample.decode(each, "replace") for each in (_WESTERN, best))
+    # Western text has no byte that its code page lacks, and more ASCII than accents.
+    accents = len(sample) - len(sample.decode("ascii", "ignore"))
+    may_be_western = "\ufffd" not in one and accents <= max(3, len(sample) / 2)
+    if one == other or (may_be_western and lead <= _DOUBTFUL_LEAD):
+        return _WESTERN
+    at = next(n for n, pair in enumerate(zip(one, other)) if pair[0] != pair[1])
+    near = slice(max(0, at - 10), at + 10)
+    raise PermanentError(
+        f"it may say {one[near]!r} ({_WESTERN}) or {other[near]!r} ({best}). {NAME_THE_ENCODING}"
+    )

@@ -87,6 +87,23 @@ def test_a_code_page_that_cannot_be_told_is_reported_until_it_is_named(read):
     assert read("unicode.txt", text, encoding="cp1251")[0].text == text
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Pomoćnu datoteku nije moguće otvoriti jer ju je drugi korisnik već zaključao.",
+        "A kiválasztott betűméret túl nagy, ezért az előző beállítás marad érvényben.",
+        "Datoteke ni mogoče odpreti, ker jo je nekdo že zaklenil. Poskusite znova čez pol ure.",
+    ],
+)
+def test_a_central_european_line_is_not_taken_for_western(read, text):
+    assert read("a.txt", text.encode("cp1250"))[0].text == text
+
+
+def test_a_close_call_shows_both_readings(read):
+    [failure] = read("a.txt", "Errore: è necessario".encode("cp1252"))
+    assert "è necessar" in failure and "(cp1252)" in failure and "--encoding" in failure
+
+
 def test_front_matter_becomes_tags(read):
     [doc] = read(
         "a.md", "\ufeff---\r\ntitle: Moss\r\non: 2024-03-05\r\ntags: [a, b]\r\n---\r\nBody"
