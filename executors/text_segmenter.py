@@ -10,6 +10,7 @@ from typing import Any
 from flowrt import Context, Document, Executor, FatalError
 from flowrt.executor import Sizing
 from flowrt_executors.models import DEFAULT_TEXT_MODEL, ModelFiles
+from flowrt_executors.token_starts import TokenStarts
 
 # Best first. A chunk ends where a match ends.
 _BOUNDARIES = [
@@ -55,6 +56,7 @@ class TextSegmenter(Executor):
     def open(self, context: Context) -> None:
         self.alive = context.alive
         self.tokenizer = self.files.tokenizer()
+        self._token_starts = TokenStarts(self.tokenizer)
         added = max(len(self.tokenizer.encode(prompt).ids) for prompt in self.files.prompts())
         self.limit = (self.max_tokens or self.files.window()) - added
         if self.limit < 2:
@@ -106,12 +108,12 @@ class TextSegmenter(Executor):
                 yield from (start + cut for cut in self._checked_cuts(block[start:end]))
 
     def _cuts(self, block: str) -> Iterator[int]:
-        starts = [at for at, _ in self.tokenizer.encode(block, add_special_tokens=False).offsets]
+        starts = self._token_starts(block)
         token = 0
         while (left := len(starts) - token) > self.limit:
             # Cut in the second half of the window, and leave no crumb for the last chunk.
             most = min(self.limit, left - self.limit // 4)
-            low, high = starts[token + self.limit // 2], starts[token + most]
+            low, high = int(starts[token + self.limit // 2]), int(starts[token + most])
             cut = _boundary(block, low, high)
             token = max(token + 1, bisect.bisect_left(starts, cut))
             yield cut

@@ -19,7 +19,7 @@ GROUPS = {
     "Cyrillic, Greek": {"cp1251": "ru", "koi8-r": "ru", "cp866": "ru", "cp1253": "el"},
     "East Asian": {"cp932": "ja", "gbk": "zh_CN", "cp949": "ko"},
 }
-BORROWED = "it’s café £5 naïve Müller José – “so” São €9 20°C Señor Malmö Citroën crème ½".split()
+BORROWED = "it’s café £5 naïve Müller José – “so” São €9 20°C Señor Malmö Citroën crème ½"
 PROGRAMS = ("coreutils", "glib20", "gtk30-properties", "apt", "gnupg2")
 LENGTHS, SAMPLES = (20, 100, 3000), 40
 
@@ -65,8 +65,9 @@ def main() -> None:
         cut = ([(each, page) for text, page in texts for each in pieces(text, n)] for n in LENGTHS)
         rows.append([name, *map(shares, cut)])
     titles = [each["title"].capitalize() for each in reuters(options.data) if each["title"]]
+    words = BORROWED.split() * 5
     tables = (
-        ["\n".join(f"{word} {each}" for each in random.sample(titles, 60)) for word in BORROWED * 5]
+        ["\n".join(f"{word} {each}" for each in random.sample(titles, 60)) for word in words]
         for _ in LENGTHS
     )
     cut = ([(each[:n], "cp1252") for each in table] for table, n in zip(tables, LENGTHS))
