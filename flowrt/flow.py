@@ -210,8 +210,9 @@ class Flow:
     ) -> Reading:
         """A write for every document of some inputs."""
         from flowrt.sources.reading import Reading
+        from flowrt.sources.survey import Order
 
-        return Reading(self, self.inputs(inputs, **settings), limit)
+        return Reading(self, Order(self.inputs(inputs, **settings), limit))
 
     def sync(
         self,
@@ -220,6 +221,7 @@ class Flow:
         limit: int | None = None,
         redo: bool = False,
         allow_mass_delete: bool = False,
+        changed: frozenset[str] = frozenset(),
         report: Report | None = None,
         on_start: Callable[[Reading], None] = lambda reading: None,
         **settings: Any,
@@ -228,7 +230,7 @@ class Flow:
         from flowrt.runtime.index_run import Report
         from flowrt.sources import runs
 
-        order = runs.Order(self.inputs(inputs, **settings), limit, redo, allow_mass_delete)
+        order = runs.Order(self.inputs(inputs, **settings), limit, redo, allow_mass_delete, changed)
         return runs.sync(self, order, report or Report(), on_start)
 
     def retry(self, report: Report | None = None) -> Report:

@@ -1,19 +1,16 @@
 """The gateway's side of the reader workers: ask ahead under credit, and answer in order."""
 
 import os
-import select
 import sys
 import uuid
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from queue import Empty, SimpleQueue
-from time import monotonic
 from typing import Any
 
 from flowrt import codec
 from flowrt.batch import Batch
 from flowrt.document import Document, Outcome
-from flowrt.errors import UsageError
 from flowrt.loading import Recipe
 from flowrt.routing.plan import Plan, Pool, Stage
 from flowrt.routing.request import Request
@@ -29,10 +26,13 @@ DOCUMENTS, RECORDS = "flowrt.read", "flowrt.records"
 MAX_READERS = 8
 
 # A source that keeps its consumer waiting this long yields None, which means "send what you have".
-_READER_PAUSE_SECONDS, _STREAM_PAUSE_SECONDS = 1.0, 0.05
-_FILES_PER_REQUEST, _REQUEST_BYTES = 32, 1 << 20
-_FILES_AHEAD, _BYTES_AHEAD = 256, 32 << 20
+_PAUSE_SECONDS = 1.0
+_FILES_PER_REQUEST, _REQUEST_BYTES = 128, 1 << 20
+_FILES_AHEAD, _BYTES_AHEAD = 512, 32 << 20
 _GZIP_GROWTH = 100
+
+# Runs of records, each with the fields of a `layout.Record`; and None before a wait.
+Parts = Iterator[Sequence[Sequence[Any]] | None]
 
 
 def deployments(spec: FlowSpec, workspace: os.PathLike[str]) -> dict[str, Deployment]:
@@ -78,7 +78,7 @@ class _Call:
 
     def wait(self) -> Iterator[None]:
         try:
-            self._done.get(timeout=_READER_PAUSE_SECONDS)
+            self._done.get(timeout=_PAUSE_SECONDS)
         except Empty:
             yield None
             # The gateway finishes every request: by reply, by deadline or with its own error.
@@ -156,7 +156,7 @@ def _reference(source: Input, file: File) -> Document:
 
 
 class RecordStream:
-    """A file's records, each in the form of a `records.Record`. Iterate it once.
+    """The records of one file or pipe, parsed by a reader.
 
     Afterwards, `problem` says why it was not read to its end.
     """
@@ -188,7 +188,7 @@ class RecordStream:
         assert isinstance(answer.blob, bytes)
         return codec.loads(answer.blob), answer.parameters.get("offset")
 
-    def of_file(self, file: File) -> Iterator[list[Any] | None]:
+    def of_file(self, file: File) -> Parts:
         job = {"location": self._source.place.location(file.path), "size": file.size}
         job |= {"type": file.type, "reading": uuid.uuid4().hex}
         call: _Call | None = self._ask(**job, done=0)
@@ -198,47 +198,20 @@ class RecordStream:
                 records, offset = self._part(call)
                 self.parsed, self.offset = self.parsed + len(records), offset or file.size
                 call = None if offset is None else self._ask(**job, done=self.parsed)
-                yield from records
+                yield records
         finally:
             if call:
                 call.cancel()
 
-    def of_pipe(self, descriptor: int) -> Iterator[list[Any] | None]:
+    def of_lines(self, runs: Iterable[list[bytes | None] | None]) -> Parts:
         first = 1
-        for lines in _lines_as_they_come(descriptor):
+        for lines in runs:
             if lines is None:
                 yield None
                 continue
             call = self._ask(lines=lines, first=first)
             yield from call.wait()
-            yield from self._part(call)[0]
+            yield self._part(call)[0]
             first += len(lines)
             if self.problem:
                 return
-
-
-def _lines_as_they_come(descriptor: int) -> Iterator[list[bytes | None] | None]:
-    """Runs of whole lines, with None for one that is too long; and None before a wait."""
-    unfinished, is_skipping, is_first, waited = bytearray(), False, True, 0.0
-    while True:
-        started = monotonic()
-        if not select.select([descriptor], [], [], max(0.0, _STREAM_PAUSE_SECONDS - waited))[0]:
-            yield None
-            started, waited = monotonic(), 0.0
-            select.select([descriptor], [], [])
-        waited += monotonic() - started
-        if not (block := os.read(descriptor, _REQUEST_BYTES)):
-            break
-        if is_first and block.startswith((b"\xff\xfe", b"\xfe\xff", b"\x1f\x8b")):
-            raise UsageError("piped input must be JSON Lines in UTF-8; name the file instead")
-        is_first = False
-        *ends, rest = block.split(b"\n")
-        if ends:
-            lines: list[bytes | None] = [None if is_skipping else bytes(unfinished + ends[0])]
-            yield [*lines, *ends[1:]]
-            unfinished, is_skipping = bytearray(), False
-        unfinished += rest
-        if len(unfinished) > formats.MAX_RECORD_CHARACTERS:
-            unfinished, is_skipping = bytearray(), True
-    if unfinished or is_skipping:
-        yield [None if is_skipping else bytes(unfinished)]

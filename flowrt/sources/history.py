@@ -1,7 +1,7 @@
 """What the ledger remembers of inputs and their files."""
 
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from flowrt.document import Key
 from flowrt.sources.inputs import Input
@@ -37,16 +37,6 @@ class History:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self._db = ledger, ledger.db
 
-    def outcome(self, source: Input, file: File) -> Literal["unchanged", "known"] | None:
-        """What reading a document's file would come to, if that is certain."""
-        sql = """
-            SELECT permanent AND stamp = ?3 AND input = ?4, 'known' FROM failures
-                WHERE collection = ?1 AND id = ?2
-            UNION ALL SELECT stamp = ?3 AND input = ?4, 'unchanged' FROM documents
-                WHERE collection = ?1 AND id = ?2"""
-        rows = self._db.rows(sql, source.spec.collection, file.id, file.stamp, source.name)
-        return rows[0][1] if rows and rows[0][0] else None
-
     def unchanged_records(self, source: Input, file: File) -> tuple[int, int] | None:
         """The rows and known failures of a record file, if all that it gave is still in place."""
         sql = "SELECT rows, documents, known FROM record_files WHERE input=? AND file=? AND stamp=?"
@@ -73,24 +63,27 @@ class History:
         return any(self._db.value(sql.format(table), source.name) for table in _HELD)
 
     def was_in_place(self, source: Input, file: File) -> bool:
-        """Whether a file of this size and time was read from this very path."""
+        """Whether a record file of this size and time was read from this very path."""
         low = file.stamp[:MOVE_BYTES]
-        sql = "SELECT 1 FROM documents WHERE {} AND stamp BETWEEN ? AND ? LIMIT 1"
-        if file.holds == "records":
-            where, scope = f"{_OF_INPUT} AND file = ?", source.name
-        else:
-            where, scope = "collection = ? AND id = ?", source.spec.collection
-        return bool(self._db.value(sql.format(where), scope, file.id, low, low + b"\xff" * 16))
+        sql = f"SELECT 1 FROM documents WHERE {_OF_INPUT} AND file = ? AND stamp BETWEEN ? AND ?"
+        return bool(self._db.value(f"{sql} LIMIT 1", source.name, file.id, low, low + b"\xff" * 16))
 
     def count_live(self, source: Input) -> int:
         sql = f"SELECT count(*) FROM documents WHERE {_OF_INPUT} AND version > 0"
         return int(self._db.value(sql, source.name))
 
-    def held_by(self, source: Input, documents: bool) -> Iterator[Held]:
-        for table in _HELD if documents else ["failures"]:
-            yield from map(
-                Held._make, self._db.stream(f"{_HELD[table]} WHERE {_OF_INPUT}", source.name)
-            )
+    def keys_of(self, source: Input) -> Iterator[Key]:
+        return self._db.stream(
+            f"SELECT collection, id FROM documents WHERE {_OF_INPUT}", source.name
+        )
+
+    def documents(self, keys: list[Key]) -> Iterator[Held]:
+        for key, each in self.ledger.entries(keys).items():
+            yield Held(*key, each.input, each.stamp, each.file, each.version > 0, False)
+
+    def dead_letters(self, source: Input) -> Iterator[Held]:
+        sql = f"{_HELD['failures']} WHERE {_OF_INPUT}"
+        return map(Held._make, self._db.stream(sql, source.name))
 
     def held_by_others_below(self, source: Input) -> Iterator[Held]:
         """Files of this folder that were last read as part of an input above or below it."""
@@ -102,7 +95,7 @@ class History:
         for select in _HELD.values():
             yield from map(Held._make, self._db.stream(f"{select} WHERE {where}", *bounds))
 
-    def note_inputs(self, sources: list[Input]) -> None:
+    def note_inputs(self, sources: Iterable[Input]) -> None:
         with self._db.transaction() as db:
             for source in sources:
                 side_table = source.spec.tags_from and without_secrets(source.spec.tags_from)

@@ -1,9 +1,8 @@
 """From what a user names to the inputs of a run."""
 
-import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
@@ -11,14 +10,27 @@ from typing import Any
 from pydantic import ValidationError
 
 from flowrt.errors import UsageError, suggest
-from flowrt.sources.places import Folder, Place, SingleFile, Stream
+from flowrt.sources.local_files import Folder, local_place
+from flowrt.sources.places import Place
 from flowrt.sources.remote_place import RemotePlace
-from flowrt.sources.search_index import SCHEMES, SearchIndex
+from flowrt.sources.search_index import SearchIndex
 from flowrt.spec.schema import InputSpec
 from flowrt.spec.source import explain
 from flowrt.spec.waves import waves_of
 
-_MANUAL = "flowrt://manual"
+
+def _manual(url: str) -> Place:
+    if url != "flowrt://manual":
+        raise UsageError(f"the input {url} does not exist. Try flowrt://manual.")
+    return Folder(str(files("flowrt_manual")), "*.md")
+
+
+# The kinds of source, by how their URLs start. Any other scheme is left to fsspec.
+SCHEMES: dict[str, Callable[[str], Place]] = {
+    "flowrt": _manual,
+    **dict.fromkeys(("opensearch", "opensearch+http", "opensearch+https"), SearchIndex),
+    **dict.fromkeys(("elasticsearch", "elasticsearch+http", "elasticsearch+https"), SearchIndex),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,38 +105,9 @@ def _with_settings(spec: InputSpec, settings: Mapping[str, Any]) -> InputSpec:
 
 def make_input(name: str, spec: InputSpec) -> Input:
     """An input with no name goes by its address."""
-    place = _place(spec.source, spec.follow_links)
+    scheme, is_url, _ = spec.source.partition("://")
+    if is_url:
+        place = SCHEMES.get(scheme, RemotePlace)(spec.source)
+    else:
+        place = local_place(spec.source, spec.follow_links)
     return Input(name or place.name, name or place.root_name, spec, place)
-
-
-def _place(source: str, follow_links: bool) -> Place:
-    """The one function that tells the kinds of source apart."""
-    if source == "-":
-        return Stream()
-    if source == _MANUAL:
-        return Folder(str(files("flowrt_manual")), "*.md")
-    if SCHEMES.match(source):
-        return SearchIndex(source)
-    if "://" in source:
-        return RemotePlace(source)
-    path = source if os.path.lexists(source) else os.path.expanduser(source)
-    if os.path.isdir(path):
-        return Folder(os.path.realpath(path), follow_links=follow_links)
-    if os.path.isfile(path):
-        return SingleFile(path)
-    if os.path.exists(path):
-        return Stream(path)
-    if glob.has_magic(path):
-        root, pattern = _split_glob(path)
-        if os.path.isdir(root):
-            return Folder(os.path.realpath(root), pattern, follow_links)
-    raise UsageError(f"the input {source} does not exist")
-
-
-def _split_glob(path: str) -> tuple[str, str]:
-    """The folder above the first wildcard, and the rest."""
-    parts = path.split("/")
-    literal = [re.sub(r"\[([*?[])\]", r"\1", part) for part in parts]
-    plain = [glob.escape(each) == part for each, part in zip(literal, parts)]
-    first = [*plain[:-1], False].index(False)
-    return "/".join([*literal[:first], ""]) or ".", "/".join(parts[first:])

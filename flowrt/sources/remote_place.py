@@ -53,7 +53,7 @@ class RemotePlace(Place):
     def _cannot(self, verb: str, error: Exception) -> str:
         return f"the input {self.address} cannot be {verb}: {redacted(str(error))}"
 
-    def files(self, enter: Enter) -> Listing:
+    def files(self, enter: Enter, only: frozenset[str] = frozenset()) -> Listing:
         try:
             self._system.invalidate_cache()
             if self.is_single:

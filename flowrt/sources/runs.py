@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from flowrt.routing.window import Window
 from flowrt.runtime.index_run import Report
@@ -10,14 +10,15 @@ from flowrt.runtime.waves import Waves
 from flowrt.runtime.writer import Writer
 from flowrt.runtime.writes import Write
 from flowrt.sources.history import History
-from flowrt.sources.inputs import Input
 from flowrt.sources.preview import Change, changes
 from flowrt.sources.reading import Reading
 from flowrt.sources.retrying import Retry
-from flowrt.sources.survey import RunningFlow
+from flowrt.sources.survey import Order, RunningFlow
 from flowrt.sources.syncing import Sync
 from flowrt.store.ledger import Ledger
 from flowrt.store.manifest import MANIFEST_FILE
+
+__all__ = ["Order", "Preview", "preview", "retry", "sync"]
 
 Preview = tuple[Sync, Iterator[tuple[Change, Write]]]
 
@@ -29,18 +30,6 @@ class WritingFlow(RunningFlow, Protocol):
     def reporting(self, report: Report) -> contextlib.AbstractContextManager[None]: ...
 
 
-class Order(NamedTuple):
-    """What a sync is asked to do."""
-
-    inputs: list[Input]
-    limit: int | None
-    redo: bool
-    allow_mass_delete: bool
-
-    def start(self, flow: RunningFlow, history: History | None) -> Sync:
-        return Sync(flow, self.inputs, history, self.limit, self.redo, self.allow_mass_delete)
-
-
 def sync(
     flow: WritingFlow, order: Order, report: Report, on_start: Callable[[Reading], None]
 ) -> Report:
@@ -49,7 +38,7 @@ def sync(
     with contextlib.closing(Ledger(flow.workspace, write=True)) as ledger:
         history = History(ledger)
         history.note_inputs(order.inputs)
-        run = order.start(flow, history)
+        run = Sync(flow, order, history)
         on_start(reading := run.reading)
         try:
             with flow.reporting(report):
@@ -69,7 +58,7 @@ def preview(flow: RunningFlow, order: Order) -> Iterator[Preview]:
         ledger = None
         if (flow.workspace / MANIFEST_FILE).exists():
             ledger = closing.enter_context(contextlib.closing(Ledger(flow.workspace)))
-        run = order.start(flow, History(ledger) if ledger else None)
+        run = Sync(flow, order, History(ledger) if ledger else None)
         yield run, changes(run.bursts(), ledger, flow.shape, order.redo)
 
 

@@ -1,8 +1,9 @@
 """What one run has met so far. It lies in a temporary database, so memory follows no input."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice, repeat
+from typing import Any, TypeVar
 
 from flowrt import codec
 from flowrt.document import Key
@@ -21,7 +22,9 @@ CREATE INDEX by_name ON queues (name);
 BEGIN;
 """
 _CLAIM = "INSERT OR IGNORE INTO claims VALUES (?,?,?,1)"
-_PAGE = 500
+_PAGE = 512
+
+T = TypeVar("T")
 
 
 class Scratch:
@@ -39,26 +42,32 @@ class Scratch:
         first, times = self._db.execute(f"SELECT file, times FROM claims {where}", key).fetchone()
         return first, times
 
-    def claim_all(self, keys: Iterable[Key], file: str) -> None:
-        self._db.executemany(_CLAIM, ((*key, file) for key in keys))
+    def claim_all(self, claims: Iterable[tuple[str, str, str]]) -> None:
+        """Each is a collection, an id and the file that gave it."""
+        self._db.executemany(_CLAIM, claims)
 
-    def is_claimed(self, key: Key) -> bool:
-        sql = "SELECT 1 FROM claims WHERE collection = ? AND id = ?"
-        return self._db.execute(sql, key).fetchone() is not None
+    def unclaimed(self, keys: Collection[Key]) -> list[Key]:
+        """Of at most a page of keys."""
+        claimed: set[Key] = set()
+        marks, ids = ",".join("?" * len(keys)), [id for _, id in keys]
+        sql = f"SELECT collection, id FROM claims WHERE collection = ? AND id IN ({marks})"
+        for collection in {collection for collection, _ in keys}:
+            claimed.update(self._db.execute(sql, [collection, *ids]))
+        return [key for key in keys if key not in claimed]
 
-    def mark(self, kind: str, value: str | bytes) -> None:
-        self._db.execute("INSERT OR IGNORE INTO marks VALUES (?,?)", (kind, value))
+    def mark(self, kind: str, values: Iterable[bytes]) -> None:
+        self._db.executemany("INSERT OR IGNORE INTO marks VALUES (?,?)", zip(repeat(kind), values))
 
-    def is_marked(self, kind: str, value: str | bytes | int) -> bool:
+    def is_marked(self, kind: str, value: bytes | int) -> bool:
         sql = "SELECT 1 FROM marks WHERE kind = ? AND value = ?"
         return self._db.execute(sql, (kind, value)).fetchone() is not None
 
-    def mark_superseded(self, kind: str, ids: Iterable[tuple[int, str]]) -> bool:
+    def mark_superseded(self, kind: str, ids: Iterable[str | None]) -> bool:
         """Mark each position whose id comes again later, and say whether there is one."""
-        self._db.executemany("INSERT INTO positions VALUES (?,?)", ids)
+        self._db.executemany("INSERT INTO positions VALUES (?,?)", enumerate(ids))
         sql = """
-            INSERT OR IGNORE INTO marks SELECT ?, position FROM positions
-                WHERE position NOT IN (SELECT max(position) FROM positions GROUP BY id)"""
+            INSERT OR IGNORE INTO marks SELECT ?, position FROM positions WHERE id NOT NULL
+                AND position NOT IN (SELECT max(position) FROM positions GROUP BY id)"""
         count = self._db.execute(sql, (kind,)).rowcount
         self._db.execute("DELETE FROM positions")
         return count > 0
@@ -75,8 +84,14 @@ class Scratch:
         self._db.execute("INSERT INTO queues VALUES (?,?)", (queue, codec.dumps(item)))
 
     def queued(self, queue: str) -> Iterator[Any]:
-        sql = "SELECT rowid, item FROM queues WHERE name = ? AND rowid > ? ORDER BY rowid LIMIT ?"
-        last = 0
-        while rows := self._db.execute(sql, (queue, last, _PAGE)).fetchall():
-            last = rows[-1][0]
-            yield from (codec.loads(item) for _, item in rows)
+        rows = self._db.execute("SELECT item FROM queues WHERE name = ? ORDER BY rowid", (queue,))
+        return (codec.loads(item) for (item,) in rows)
+
+    def clear(self, queue: str) -> None:
+        self._db.execute("DELETE FROM queues WHERE name = ?", (queue,))
+
+
+def pages(items: Iterable[T]) -> Iterator[list[T]]:
+    """As many at a time as one statement takes."""
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, _PAGE)), [])

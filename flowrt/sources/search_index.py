@@ -2,19 +2,20 @@
 
 import asyncio
 import contextlib
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from flowrt.document import Document, Key, Outcome
+from flowrt.document import Document, Outcome
 from flowrt.errors import FlowrtError, RunError, UsageError
 from flowrt.executor import Context
 from flowrt.runtime.writes import Write
-from flowrt.sources.places import Stream, without_secrets
+from flowrt.sources.places import Feed
 from flowrt.spec.schema import InputSpec
 
-SCHEMES = re.compile(r"(?:opensearch|elasticsearch)(?:\+(https?))?://")
+if TYPE_CHECKING:
+    from flowrt.sources.intake import Intake
+
 SLICES, PAGE_SIZE = 4, 250
 # A slow flow must get through one page of every slice in this time.
 _KEEP_ALIVE = "30m"
@@ -23,29 +24,26 @@ _TIMEOUT_SECONDS = 120.0
 Hit = dict[str, Any]
 
 
-class SearchIndex(Stream):
+class SearchIndex(Feed):
     """`opensearch://host:9200/index`; with `+https` after the scheme, over TLS."""
 
     def __init__(self, url: str) -> None:
-        scheme = SCHEMES.match(url)
-        assert scheme
-        self.path = None
-        self.address = self.name = self.root_name = without_secrets(url).rstrip("/")
+        super().__init__(url)
+        scheme, _, rest = url.partition("://")
         if "@" in self.address.rpartition("/")[0]:
             # The address still holds the password, so it is not shown.
-            raise UsageError(f"in the password of an {scheme[0]} input, write / as %2F")
-        server, _, self._index = url[scheme.end() :].rstrip("/").rpartition("/")
+            raise UsageError(f"in the password of an {scheme}:// input, write / as %2F")
+        server, _, self._index = rest.rstrip("/").rpartition("/")
         if not server or "?" in self._index:
-            raise UsageError(f"write the input {self.address} as {scheme[0]}host:port/index")
-        self._url = f"{scheme[1] or 'http'}://{server}"
+            raise UsageError(f"write the input {self.address} as {scheme}://host:port/index")
+        self._url = f"{scheme.partition('+')[2] or 'http'}://{server}"
 
-    def writes(
-        self, name: str, spec: InputSpec, needs_text: bool, claim: Callable[[Key, str], Any]
-    ) -> Iterator[Write]:
-        """`claim` notes a key, and starts its answer with the index that gave it first."""
+    def writes(self, intake: "Intake") -> Iterator[Write]:
         from flowrt.sources.records import Layout, from_objects
 
-        layout = Layout(spec.model_copy(update={"id_field": spec.id_field or "_id"}), needs_text)
+        spec = intake.spec
+        by_id = spec.model_copy(update={"id_field": spec.id_field or "_id"})
+        layout = Layout(by_id, intake.needs_text)
         waiting: dict[int, Hit] = {}
 
         def fields() -> Iterator[tuple[int, Hit]]:
@@ -64,12 +62,11 @@ class SearchIndex(Stream):
                 tags=dict(record.tags),
             )
             origin = f"{index}/{hit['_id']}"
-            if (first := claim(doc.key, index)[0]) != index:
-                error = f"the id {doc.id!r} is in {first} too, and that one is kept"
-                claim((doc.collection, origin), index)
-                doc.id = origin
+            if clash := intake.clash(doc.key, index):
+                error, doc.id = clash, origin
+                intake.clash(doc.key, index)
             outcome = Outcome("failed", error, "read") if error else None
-            yield Write(doc, "index", name, origin, outcome, file=name)
+            yield Write(doc, "index", intake.name, origin, outcome, file=intake.name)
 
     def _hits(self) -> Iterator[Hit]:
         with asyncio.Runner() as runner:

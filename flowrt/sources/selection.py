@@ -54,18 +54,21 @@ class Selection:
         selecting = {"source", "include", "exclude", "follow_links", "records", "prune"}
         pacing = {"needs", "concurrency", "preserve_order", "after_failure"}
         mapping = spec.model_dump(exclude=selecting | pacing | {"tags_from"})
+        # Stored stamps depend on this spelling.
         self._settings = {
-            "document": repr([READERS_VERSION, shape, spec.collection, spec.encoding]),
-            "records": repr([READERS_VERSION, shape, mapping]),
+            "document": repr(repr([READERS_VERSION, shape, spec.collection, spec.encoding])),
+            "records": repr(repr([READERS_VERSION, shape, mapping])),
         }
 
     def id_of(self, relative: str) -> str:
         prefix = self._source.prefix
         return f"{prefix.removesuffix('/')}/{relative}" if relative else prefix
 
-    def files(self, side_tags: Callable[[str], dict[str, Any] | None]) -> Iterator[File | Passed]:
+    def files(
+        self, side_tags: Callable[[str], dict[str, Any] | None], only: frozenset[str] = frozenset()
+    ) -> Iterator[File | Passed]:
         side_table = os.fsencode(self._source.spec.tags_from or "")
-        for found in self._source.place.files(self._enter):
+        for found in self._source.place.files(self._enter, only):
             name = found.relative or self._source.place.name.partition("::")[0].rpartition("/")[2]
             if self._exclude.match(name):
                 continue
@@ -86,7 +89,7 @@ class Selection:
     def _file(self, found: Found, name: str, side_tags: dict[str, Any] | None) -> File | Passed:
         type = formats.type_of(name)
         holds: Literal["document", "records"] = "document"
-        reader = next((n for n, (each, _) in enumerate(self._readers) if each.match(name)), None)
+        reader = self._reader_of(name)
         if reader is None:
             if not self._is_readable(type):
                 return Passed(found.relative, f".{type}" if type else "with no extension")
@@ -96,13 +99,19 @@ class Selection:
         id = self.id_of(found.relative)
         by = reader is not None and self._readers[reader][1].fingerprint
         outside = f"{found.size} {found.modified}"
-        rest = (self._settings[holds], found.state, id, found.relative, found.path, by, side_tags)
+        rest = f"{found.state!r}, {id!r}, {found.relative!r}, {found.path!r}, {by!r}, {side_tags}"
         stamp = xxhash.xxh3_64_digest(outside.encode())[:MOVE_BYTES]
-        stamp += xxhash.xxh3_64_digest(f"{outside} {rest}".encode())
+        stamp += xxhash.xxh3_64_digest(f"{outside} ({self._settings[holds]}, {rest})".encode())
         return File(
             id, found.relative, found.path, found.size, type, holds, reader, found.modified,
             side_tags, stamp,
         )  # fmt: skip
+
+    def _reader_of(self, name: str) -> int | None:
+        for number, (patterns, _) in enumerate(self._readers):
+            if patterns.match(name):
+                return number
+        return None
 
     def _is_readable(self, type: str) -> bool:
         if mime_type := formats.MEDIA_TYPES.get(type):

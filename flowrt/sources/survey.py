@@ -1,11 +1,14 @@
 """Listing the inputs of a run, to find which of their files must be read."""
 
+import itertools
 import logging
+import os
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from flowrt.errors import UsageError
 from flowrt.runtime.gateway import Gateway
@@ -13,13 +16,15 @@ from flowrt.runtime.waves import OTHERS
 from flowrt.sources.fetching import RecordStream
 from flowrt.sources.history import History
 from flowrt.sources.inputs import Input, make_input
-from flowrt.sources.places import Passed, Stream
-from flowrt.sources.scratch import Scratch
+from flowrt.sources.places import Feed
+from flowrt.sources.scratch import Scratch, pages
 from flowrt.sources.selection import MOVE_BYTES, File, Selection
 from flowrt.spec.model import FlowSpec
 from flowrt.spec.schema import InputSpec
 
 log = logging.getLogger("flowrt")
+
+Kind = Literal["document", "records", "error", "feed"]
 
 
 class RunningFlow(Protocol):
@@ -32,21 +37,26 @@ class RunningFlow(Protocol):
     def shape(self) -> str: ...
 
 
+class Order(NamedTuple):
+    """What a run is asked to do."""
+
+    inputs: Sequence[Input]
+    limit: int | None = None
+    redo: bool = False
+    allow_mass_delete: bool = False
+    # The paths of the only files that may have changed. Then nothing is deleted.
+    changed: frozenset[str] = frozenset()
+    # For a retry: which files to read, whether they have changed or not.
+    again: Callable[[File], bool] | None = None
+
+
 class Survey:
     """What is known of each input. Reading adds to it, and a sync deletes by it."""
 
-    def __init__(
-        self,
-        flow: RunningFlow,
-        inputs: Sequence[Input],
-        limit: int | None,
-        history: History | None,
-        wanted: Callable[[File], bool],
-        skips: bool,
-    ) -> None:
-        self.inputs, self.scratch = inputs, Scratch()
-        self._flow, self._limit, self._wanted = flow, limit, wanted
-        self._past, self._history = history, history if skips else None
+    def __init__(self, flow: RunningFlow, order: Order, history: History | None) -> None:
+        self.flow, self.order, self.scratch = flow, order, Scratch()
+        self.inputs = {source.name: source for source in order.inputs}
+        self._history, self._skips = history, not (order.redo or order.again)
         self.selections: dict[str, Selection] = {}
         # The inputs that an earlier run has read.
         self.read_before: set[Input] = set()
@@ -57,101 +67,123 @@ class Survey:
         # Ids of the files and folders that were not read whole.
         self.doubtful: set[str] = set()
         # Noting each record's id costs time, so it is done only where something depends on it.
-        first = inputs[0]
-        self.notes_ids = len(inputs) > 1 or first.spec.prune or not first.place.is_single
-        self.documents = self.record_bytes = 0
+        first = order.inputs[0]
+        self.notes_ids = len(order.inputs) > 1 or first.spec.prune or not first.place.is_single
+        self.documents = self.record_bytes = self._found = 0
         self.is_listed = False
 
     def turn_of(self, source: Input) -> str:
         """Each input of the flow's own is read by itself, and all others together."""
-        return source.name if source.name in self._flow.spec.inputs else OTHERS
+        return source.name if source.name in self.flow.spec.inputs else OTHERS
 
-    def work(self, turn: str) -> Iterator[list[Any]]:
-        """What is to be read: an input's number, a kind, and what that kind needs."""
-        return self.scratch.queued(f"work {turn}")
+    def work(self, turn: str) -> Iterator[tuple[Input, Kind, Any]]:
+        """What is to be read: the fields of a File, an id and its error, or nothing for a feed."""
+        for name, kind, details in self.scratch.queued(f"work {turn}"):
+            yield from ((self.inputs[name], kind, each) for each in details)
 
-    def _queue(self, number: int, kind: str, detail: object) -> None:
-        self.scratch.push(f"work {self.turn_of(self.inputs[number])}", [number, kind, detail])
+    def _queue(self, source: Input, kind: Kind, details: Sequence[object]) -> None:
+        self.scratch.push(f"work {self.turn_of(source)}", [source.name, kind, details])
 
     def run(self) -> None:
-        found = 0
-        for number, source in enumerate(self.inputs):
-            if isinstance(source.place, Stream):
-                self._queue(number, "stream", None)
+        for source in self.order.inputs:
+            if isinstance(source.place, Feed):
+                self._queue(source, "feed", [None])
                 continue
-            selection = Selection(source, self._flow.spec, self._flow.shape, self._flow.workspace)
-            self.selections[source.name], file = selection, None
-            if self._past and self._past.has_read(source):
+            if self._history and self._history.has_read(source):
                 self.read_before.add(source)
-            for file in selection.files(self._side_table(source)):
-                if self._limit is not None and found >= self._limit:
-                    break
-                if isinstance(file, Passed):
-                    self._pass(number, selection.id_of(file.relative), file)
-                elif self._wanted(file):
-                    self._plan(number, file)
-                    found += file.holds == "document"
-            if file is None:
-                log.warning("%s has no file to read", source.name)
-        self.is_listed = not any(isinstance(each.place, Stream) for each in self.inputs)
+            for kind, run in itertools.groupby(self._listed(source), itemgetter(0)):
+                for page in pages(map(itemgetter(1), run)):
+                    self._plan(source, kind, page)
+        self.is_listed = not any(isinstance(each.place, Feed) for each in self.order.inputs)
 
-    def _pass(self, number: int, id: str, passed: Passed) -> None:
-        if passed.error:
-            self.doubtful.add(id)
-            self._queue(number, "error", [id, passed.error])
-            self.documents += 1
+    def _listed(self, source: Input) -> Iterator[tuple[Kind, Any]]:
+        selection = Selection(source, self.flow.spec, self.flow.shape, self.flow.workspace)
+        self.selections[source.name], file = selection, None
+        limit, changed, again = self.order.limit, self.order.changed, self.order.again
+        for file in selection.files(self._side_table(source), changed):
+            if limit is not None and self._found >= limit:
+                break
+            if isinstance(file, File):
+                if again(file) if again else not changed or os.fsdecode(file.path) in changed:
+                    self._found += file.holds == "document"
+                    yield file.holds, file
+            elif file.error:
+                self.doubtful.add(id := selection.id_of(file.relative))
+                yield "error", [id, file.error]
+            else:
+                self.skipped[file.kind] += 1
+        if file is None and not changed:
+            log.warning("%s has no file to read", source.name)
+
+    def _plan(self, source: Input, kind: Kind, page: list[Any]) -> None:
+        if kind == "records":
+            page = [file for file in page if self._must_read_records(source, file)]
+            self.record_bytes += sum(file.size for file in page)
         else:
-            self.skipped[passed.kind] += 1
+            page = self._changed_documents(source, page) if kind == "document" else page
+            self.documents += len(page)
+        if page:
+            self._queue(source, kind, page)
 
-    def _plan(self, number: int, file: File) -> None:
-        source, history = self.inputs[number], self._history
-        if file.holds == "records":
-            self._plan_records(number, file)
-            return
-        if self.scratch.claim((source.spec.collection, file.id), file.id)[1] > 1:
-            # Two inputs overlap.
-            return
-        self.not_empty.add(source.name)
-        if history and (outcome := history.outcome(source, file)):
-            self.settled[source.name][outcome] += 1
-        else:
-            self._queue(number, file.holds, file)
-            self._note_arrival(source, file)
-            self.documents += 1
+    def _changed_documents(self, source: Input, files: list[File]) -> list[File]:
+        by_key = {(source.spec.collection, file.id): file for file in files}
+        # Two inputs may overlap.
+        if keys := self.scratch.unclaimed(by_key):
+            self.not_empty.add(source.name)
+        self.scratch.claim_all((*key, key[1]) for key in keys)
+        if not self._history:
+            return [by_key[key] for key in keys]
+        ledger, settled = self._history.ledger, self.settled[source.name]
+        entries, failures = ledger.entries(keys), ledger.failures_of(keys)
+        changed, arrived = [], []
+        for key in keys:
+            file, entry, failure = by_key[key], entries.get(key), failures.get(key)
+            last = failure or entry
+            is_same = last and last.stamp == file.stamp and last.input == source.name
+            if is_same and self._skips and (not failure or failure.permanent):
+                settled["known" if failure else "unchanged"] += 1
+                continue
+            changed.append(file)
+            if not entry or entry.stamp[:MOVE_BYTES] != file.stamp[:MOVE_BYTES]:
+                arrived.append(file)
+        self._note_arrivals(source, arrived)
+        return changed
 
-    def _plan_records(self, number: int, file: File) -> None:
-        source, history = self.inputs[number], self._history
-        if history and self._limit is None and (counts := history.unchanged_records(source, file)):
-            self.settled[source.name].update(unchanged=counts[0] - counts[1], known=counts[1])
-            if counts[1]:
-                self._note_known(source, file, history)
-            if self.notes_ids:
-                self.scratch.claim_all(history.keys_from(source, file), file.id)
-        else:
-            self._queue(number, file.holds, file)
-            self._note_arrival(source, file)
-            self.record_bytes += file.size
-
-    def _note_arrival(self, source: Input, file: File) -> None:
-        if self._past and not self._past.was_in_place(source, file):
-            self.scratch.mark(f"arrived {source.name}", file.stamp[:MOVE_BYTES])
-
-    def _note_known(self, source: Input, file: File, history: History) -> None:
-        """A record file that is known to be damaged still deletes nothing."""
-        key = source.spec.collection, file.id
-        if history.ledger.failures_of([key]):
+    def _must_read_records(self, source: Input, file: File) -> bool:
+        if not (history := self._history):
+            return True
+        may_skip = self._skips and self.order.limit is None
+        if not may_skip or not (counts := history.unchanged_records(source, file)):
+            if not history.was_in_place(source, file):
+                self._note_arrivals(source, [file])
+            return True
+        rows, known = counts
+        self.settled[source.name].update(unchanged=rows - known, known=known)
+        if known and history.ledger.failures_of([key := (source.spec.collection, file.id)]):
+            # A record file that is known to be damaged still deletes nothing.
             self.doubtful.add(file.id)
             self.scratch.claim(key, file.id)
+        if self.notes_ids:
+            self.scratch.claim_all((*key, file.id) for key in history.keys_from(source, file))
+        return False
+
+    def _note_arrivals(self, source: Input, files: list[File]) -> None:
+        self.scratch.mark(f"arrived {source.name}", [file.stamp[:MOVE_BYTES] for file in files])
+
+    def has_arrived(self, source: Input, stamp: bytes) -> bool:
+        """Whether a file of this size and time is new at some path, and so may only have moved."""
+        return self.scratch.is_marked(f"arrived {source.name}", stamp[:MOVE_BYTES])
 
     def _side_table(self, source: Input) -> Callable[[str], dict[str, Any] | None]:
         if address := source.spec.tags_from:
             table = make_input("", InputSpec(source=address, id_field="path", text_fields=[]))
-            selection = Selection(table, self._flow.spec, "", self._flow.workspace)
+            selection = Selection(table, self.flow.spec, "", self.flow.workspace)
             file = next(selection.files(lambda name: None), None)
             if not isinstance(file, File) or file.holds != "records":
                 raise UsageError(f"{table.name} is no table or JSON file, so it cannot give tags")
-            stream = RecordStream(self._flow.gateway, table, needs_text=False)
-            for line, error, path, _, _, tags, _ in filter(None, stream.of_file(file)):
+            stream = RecordStream(self.flow.gateway, table, needs_text=False)
+            records = itertools.chain.from_iterable(filter(None, stream.of_file(file)))
+            for line, error, path, _, _, tags, _ in records:
                 if error:
                     raise UsageError(f"{table.name}:{line}: {error}")
                 path = posixpath.normpath(path.replace("\\", "/"))

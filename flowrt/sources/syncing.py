@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 
 from flowrt.document import Document
 from flowrt.errors import RunError
@@ -12,8 +13,9 @@ from flowrt.runtime.writes import Write
 from flowrt.sources.history import Held, History
 from flowrt.sources.inputs import Input
 from flowrt.sources.places import is_hidden
-from flowrt.sources.reading import Reading, RunningFlow
-from flowrt.sources.selection import MOVE_BYTES
+from flowrt.sources.reading import Reading
+from flowrt.sources.scratch import pages
+from flowrt.sources.survey import Order, RunningFlow
 
 _MAX_NAMED_FOLDERS = 10
 
@@ -21,24 +23,16 @@ _MAX_NAMED_FOLDERS = 10
 class Sync:
     """Apply each of `bursts()` in full before taking the next: the last one deletes."""
 
-    def __init__(
-        self,
-        flow: RunningFlow,
-        inputs: Sequence[Input],
-        history: History | None,
-        limit: int | None,
-        redo: bool,
-        allow_mass_delete: bool,
-    ) -> None:
-        self.reading = Reading(flow, inputs, limit, history, redo=redo)
-        self._survey = self.reading.survey
-        self.refusals: list[str] = []
-        self._history, self._allow_mass_delete = history, allow_mass_delete
+    def __init__(self, flow: RunningFlow, order: Order, history: History | None) -> None:
+        self.reading = Reading(flow, order, history)
+        self._survey, self._order, self._history = self.reading.survey, order, history
+        self._scratch = self._survey.scratch
+        self._refusals: list[str] = []
         self._held_before: Counter[str] = Counter()
 
     def begin(self) -> None:
-        for source in self.reading.inputs:
-            if self._history and _mirrors(source):
+        for source in self._order.inputs:
+            if self._history and _mirrors(source) and not self._order.changed:
                 self._held_before[source.name] = self._history.count_live(source)
         self.reading.begin()
 
@@ -51,56 +45,51 @@ class Sync:
 
     def removals(self, turn: str) -> Iterator[Iterator[Write]]:
         if self.reading.is_complete and self._history:
-            sources = enumerate(self.reading.inputs)
-            own = {number: each for number, each in sources if self._survey.turn_of(each) == turn}
-            for number, source in own.items():
-                self._find_leavers(self._history, number, source)
-            yield self._removals(own)
+            own = [each for each in self._order.inputs if self._survey.turn_of(each) == turn]
+            yield self._removals([each for each in own if self._find_leavers(self._history, each)])
 
     def has_known_failures(self, name: str) -> bool:
         return name in self._survey.settled and self._survey.settled[name]["known"] > 0
 
-    def _find_leavers(self, history: History, number: int, source: Input) -> None:
-        scratch, lost = self._survey.scratch, 0
-        hollow = _HollowFolders(source)
-        for held in self._candidates(history, source):
+    def _find_leavers(self, history: History, source: Input) -> bool:
+        """Queue what has left an input. Returns False if so much has that none may be deleted."""
+        lost, hollow, is_allowed = 0, _HollowFolders(source), self._order.allow_mass_delete
+        for held in self._unseen(history, source):
             key = held.collection, held.id
-            if scratch.is_claimed(key):
-                continue
             if held.is_unread:
                 if not self._is_doubtful(held.id.rpartition("/")[0]):
-                    scratch.push(f"leaving {number}", [*key, "forget"])
+                    self._scratch.push(f"leaving {source.name}", [*key, "forget"])
             elif self._is_mirrored(source, held) and not self._is_doubtful(held.file or held.id):
-                has_moved = scratch.is_marked(f"arrived {source.name}", held.stamp[:MOVE_BYTES])
+                has_moved = self._survey.has_arrived(source, held.stamp)
                 path = self._admitted_path(source, held)
-                folder = "" if self._allow_mass_delete else hollow.note(path, has_moved)
+                folder = "" if is_allowed else hollow.note(path, has_moved)
                 if folder and not has_moved:
-                    scratch.push(f"stranded {number}", [folder, *key])
+                    self._scratch.push(f"stranded {source.name}", [folder, *key])
                 else:
-                    scratch.push(f"leaving {number}", [*key, "delete"])
+                    self._scratch.push(f"leaving {source.name}", [*key, "delete"])
                 lost += held.is_live and not has_moved
         before = max(self._held_before[source.name], lost)
         is_replaced = lost == 1 and source.name in self._survey.not_empty
-        if 2 * lost > before and not is_replaced and not self._allow_mass_delete:
-            scratch.mark("refused", source.name)
-            self.refusals.append(
+        if 2 * lost > before and not is_replaced and not is_allowed:
+            self._refusals.append(
                 f"{lost:,} of the {before:,} documents of {source.name} are gone from it, so none "
                 "was deleted. If that is meant, run again with --allow-mass-delete."
             )
-        else:
-            self._keep_stranded(number, source, hollow)
+            return False
+        self._keep_stranded(source, hollow)
+        return True
 
-    def _keep_stranded(self, number: int, source: Input, hollow: "_HollowFolders") -> None:
+    def _keep_stranded(self, source: Input, hollow: "_HollowFolders") -> None:
         kept: Counter[str] = Counter()
-        for folder, *key in self._survey.scratch.queued(f"stranded {number}"):
-            if not hollow.may_be_away(folder):
-                self._survey.scratch.push(f"leaving {number}", [*key, "delete"])
-            else:
+        for folder, *key in self._scratch.queued(f"stranded {source.name}"):
+            if hollow.may_be_away(folder):
                 kept[folder] += 1
+            else:
+                self._scratch.push(f"leaving {source.name}", [*key, "delete"])
         if kept:
             names = ", ".join(sorted(kept)[:_MAX_NAMED_FOLDERS])
             more = " and more" * (len(kept) > _MAX_NAMED_FOLDERS)
-            self.refusals.append(
+            self._refusals.append(
                 f"{source.name} has subfolders that are missing or empty: {names}{more}. Their "
                 f"documents ({kept.total():,}) were kept. To delete them, run again with "
                 "--allow-mass-delete."
@@ -115,12 +104,16 @@ class Sync:
         is_admitted = self._survey.selections[source.name].admits(path)
         return path if is_admitted and not any(map(is_hidden, path.split("/"))) else ""
 
-    def _candidates(self, history: History, source: Input) -> Iterator[Held]:
-        yield from history.held_by(source, documents=_mirrors(source))
+    def _unseen(self, history: History, source: Input) -> Iterator[Held]:
+        """What the ledger holds of an input, and this run has not met."""
+        for keys in pages(history.keys_of(source) if _mirrors(source) else ()):
+            yield from history.documents(self._scratch.unclaimed(keys))
+        rest = history.dead_letters(source)
         if source.prefix.startswith("/") and source.place.is_folder:
             others = history.held_by_others_below(source)
             own = (held for held in others if self._admitted_path(source, held))
-            yield from (held for held in own if _is_missing(held.id))
+            rest = chain(rest, (held for held in own if _is_missing(held.id)))
+        yield from (held for held in rest if self._scratch.unclaimed([(held.collection, held.id)]))
 
     def _is_mirrored(self, source: Input, held: Held) -> bool:
         if held.file:
@@ -132,15 +125,12 @@ class Sync:
             id = id.rpartition("/")[0]
         return bool(id)
 
-    def _removals(self, sources: dict[int, Input]) -> Iterator[Write]:
-        scratch = self._survey.scratch
-        for number, source in sources.items():
-            if scratch.is_marked("refused", source.name):
-                continue
-            for collection, id, action in scratch.queued(f"leaving {number}"):
+    def _removals(self, sources: list[Input]) -> Iterator[Write]:
+        for source in sources:
+            for collection, id, action in self._scratch.queued(f"leaving {source.name}"):
                 doc = Document(id=id, collection=collection)
                 # A key with both a document and a dead letter is listed twice.
-                if scratch.claim((f"{action} {collection}", id), "")[1] == 1:
+                if self._scratch.claim((f"{action} {collection}", id), "")[1] == 1:
                     yield Write(doc, action, source.name)
 
     def add_to(self, report: Report) -> None:
@@ -153,8 +143,8 @@ class Sync:
             report.received += counts.total()
 
     def raise_if_refused(self) -> None:
-        if self.refusals:
-            raise RunError("\n".join(self.refusals))
+        if self._refusals:
+            raise RunError("\n".join(self._refusals))
 
 
 class _HollowFolders:

@@ -5,7 +5,7 @@ import subprocess
 import psutil
 import pytest
 
-from flowrt.sources.rereading import reread
+from flowrt.sources.retrying import reread
 from flowrt.store.ledger import Ledger
 from support import wait_until
 

@@ -8,7 +8,8 @@ import time
 import pytest
 
 from flowrt import RunError, UsageError
-from flowrt.sources.places import Folder
+from flowrt.sources.local_files import Folder
+from flowrt.sources.watching import rounds
 from flowrt.store.catalog import Catalog
 from support import wait_until
 
@@ -209,6 +210,23 @@ def test_watch_follows_edits_and_outlasts_a_missing_folder(synced, notes):
             process.send_signal(signal.SIGINT)
             process.communicate()
     assert process.returncode == 130 and len(synced.documents()) == 4
+
+
+def test_watch_lists_only_edited_files_unless_one_is_gone_or_a_table(synced, notes):
+    with synced.open() as flow:
+        flow.sync([str(notes)])
+        changes = rounds(flow.inputs([str(notes)]), flow.workspace)
+        assert not next(changes)
+        (notes / "sub/c.md").write_text("Cherry.")
+        changed = next(changes)
+        assert changed == {str(notes / "sub/c.md")}
+        (notes / "a.md").unlink()
+        report = flow.sync([str(notes)], changed=changed)
+        assert (report.indexed, report.unchanged, report.deleted) == (1, 0, 0)
+        assert not next(changes)
+        (notes / "tags.csv").write_text("path,colour\n")
+        assert not next(changes)
+    assert synced.documents()["notes/sub/c.md"].text == "Cherry."
 
 
 def test_a_file_that_was_just_written_gets_no_lasting_stamp(tmp_path, monkeypatch):

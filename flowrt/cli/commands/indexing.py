@@ -141,9 +141,9 @@ def _watch(flow: "Flow", inputs: tuple[str, ...], options: dict[str, Any], as_js
     # A flag that was given for today's state must not cover a disk that drops out tomorrow.
     options = options | {"redo": False, "allow_mass_delete": False}
     last_error = ""
-    for _ in changes:
+    for changed in changes:
         try:
-            _sync(flow, inputs, options, as_json, quiet=True)
+            _sync(flow, inputs, options | {"changed": changed}, as_json, quiet=True)
             last_error = ""
         except FlowrtError as error:
             if flow.gateway.core.error or isinstance(error, WorkspaceError):
