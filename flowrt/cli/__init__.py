@@ -13,9 +13,10 @@ from typing import Any
 import click
 
 from flowrt.cli import commands
+from flowrt.cli.options import Command, Section
+from flowrt.cli.output import INTERRUPTED, note
 from flowrt.errors import FlowrtError
 
-INTERRUPTED = 130
 # A wrapper such as `timeout` or `uv run` passes on a signal that its child has already got.
 _ECHO_SECONDS = 0.1
 _SHOW_CURSOR = b"\x1b[?25h\n"
@@ -46,32 +47,75 @@ def _interruptible() -> Iterator[None]:
                 signal.signal(number, handler)
 
 
+@contextlib.contextmanager
+def _errors_reported(ctx: click.Context) -> Iterator[None]:
+    """Every error is `error: ...` on standard error, and ends with its kind's exit status."""
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        note(f"error: {error.format_message()}\nSee `{(error.ctx or ctx).command_path} --help`.")
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        note("interrupted")
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        # The reader, such as `head`, has what it wanted.
+        sys.exit(0)
+    except (FlowrtError, OSError) as error:
+        if ctx.meta.get("debug"):
+            raise
+        note(f"error: {error}")
+        sys.exit(error.exit_status if isinstance(error, FlowrtError) else 1)
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:
+                # What cannot be written must not fail again as the interpreter exits.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _errors_reported(ctx):
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
-            with _interruptible():
+        with _errors_reported(ctx), _interruptible():
+            try:
                 return super().invoke(ctx)
-        except KeyboardInterrupt:
-            click.echo("interrupted", err=True)
-            sys.exit(INTERRUPTED)
-        except BrokenPipeError:
-            # The reader, such as `head`, has what it wanted.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            sys.exit(0)
-        except (FlowrtError, OSError) as error:
-            if ctx.meta.get("debug"):
-                raise
-            click.echo(f"error: {error}", err=True)
-            sys.exit(error.exit_status if isinstance(error, FlowrtError) else 1)
+            finally:
+                with contextlib.suppress(BrokenPipeError):
+                    sys.stdout.flush()
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for section in Section:
+            rows = [
+                (name.ljust(width), each.get_short_help_str(limit=200))
+                for name, each in sorted(self.commands.items())
+                if isinstance(each, Command) and each.section is section
+            ]
+            with formatter.section(section.value):
+                formatter.write_dl(rows)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="flowrt")
 def main() -> None:
-    """Index and search documents through a pipeline described in YAML."""
+    """Index and search documents through a flow described in YAML.
+
+    \b
+    To begin:
+      flowrt init
+      flowrt index flows/index.yml YOUR_FOLDER
+      flowrt query "a question"
+    """
 
 
 for _module in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
     for _value in vars(importlib.import_module(_module.name)).values():
-        if isinstance(_value, click.Command):
+        if isinstance(_value, Command):
             main.add_command(_value)

@@ -1,28 +1,69 @@
-"""Options that several commands share."""
+"""What makes a function a command, and the options that several commands share."""
 
+import enum
+import json
 import logging
-import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from flowrt.cli.output import note
 from flowrt.store.succession import current
 
-if TYPE_CHECKING:
-    from flowrt.spec.model import FlowSpec
-    from flowrt.store.manifest import Manifest
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-SOME_FAILED = 3
+
+class Section(enum.Enum):
+    """The headings of `flowrt --help`, in their order."""
+
+    INDEX = "Index"
+    SEARCH = "Search"
+    WORKSPACE = "Look into a workspace"
+    FLOWS = "Work on a flow"
+    SNAPSHOTS = "Back up and rebuild"
+
+
+class Command(click.Command):
+    section: Section
+
+
+def command(name: str, section: Section) -> Callable[[Callable[..., Any]], Command]:
+    """A command with the options that every command has. It is passed `workspace`."""
+
+    def decorate(function: Callable[..., Any]) -> Command:
+        made = click.command(name, cls=Command)(function)
+        made.section = section
+        flag: dict[str, Any] = {"is_flag": True, "expose_value": False}
+        made.params += [
+            click.Option(
+                ["-w", "--workspace"],
+                metavar="DIR",
+                type=click.Path(file_okay=False, path_type=Path),
+                default="workspace",
+                show_default=True,
+                callback=lambda ctx, param, workspace: current(workspace),
+                help="The folder that holds the index.",
+            ),
+            click.Option(
+                ["-v", "--verbose"],
+                callback=_set_up_logging,
+                help="Log each request's way through the pods.",
+                **flag,
+            ),
+            click.Option(["--debug"], callback=_note_debug, help="Show tracebacks.", **flag),
+        ]
+        return made
+
+    return decorate
 
 
 class _StandardError(logging.Handler):
     """Looks the stream up each time, because the progress display takes it over."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr)
+        note(self.format(record))
 
 
 def _set_up_logging(ctx: click.Context, param: click.Parameter, verbose: bool) -> None:
@@ -36,42 +77,33 @@ def _note_debug(ctx: click.Context, param: click.Parameter, debug: bool) -> None
     ctx.meta["debug"] = debug
 
 
-def _follow_cutover(ctx: click.Context, param: click.Parameter, workspace: Path) -> Path:
-    return current(workspace)
+def together(*options: Decorator) -> Decorator:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
 
 
-def _parse_variables(
+def parse_pairs(
     ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]
 ) -> dict[str, str]:
+    """For a repeatable option such as NAME=VALUE. A name's last value counts."""
     for pair in pairs:
-        if "=" not in pair:
-            raise click.BadParameter(f"{pair!r} is not of the form NAME=VALUE")
+        if pair.find("=") < 1:
+            raise click.BadParameter(f"{pair!r} is not of the form {param.metavar}")
     return dict(pair.split("=", 1) for pair in pairs)
 
 
-def command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
-    """A command with the options that every command has. It is passed `workspace`."""
-
-    def decorate(function: Callable[..., Any]) -> click.Command:
-        made = click.command(name)(function)
-        flag: dict[str, Any] = {"is_flag": True, "expose_value": False}
-        made.params += [
-            click.Option(
-                ["-w", "--workspace"],
-                type=click.Path(file_okay=False, path_type=Path),
-                default="workspace",
-                show_default=True,
-                callback=_follow_cutover,
-                help="The folder that holds the index.",
-            ),
-            click.Option(
-                ["-v", "--verbose"], callback=_set_up_logging, help="Log each route.", **flag
-            ),
-            click.Option(["--debug"], callback=_note_debug, help="Show tracebacks.", **flag),
-        ]
-        return made
-
-    return decorate
+def parse_json(ctx: click.Context, param: click.Parameter, text: str | None) -> Any:
+    try:
+        value = None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON: {error}") from None
+    if value is None and text is not None:
+        raise click.BadParameter("it cannot be null")
+    return value
 
 
 variables_option = click.option(
@@ -79,8 +111,16 @@ variables_option = click.option(
     "variables",
     metavar="NAME=VALUE",
     multiple=True,
-    callback=_parse_variables,
-    help="Set a variable of the flow.",
+    callback=parse_pairs,
+    help="Set a variable of the flow. Repeatable.",
+)
+index_flow_option = click.option(
+    "--flow", metavar="FLOW", help="The index flow. By default the one that built the workspace."
+)
+query_flow_option = click.option(
+    "--flow",
+    metavar="FLOW",
+    help="The query flow. By default query.yml beside the flow that built the workspace.",
 )
 ray_option = click.option(
     "--ray",
@@ -88,47 +128,13 @@ ray_option = click.option(
     help="Run on a Ray cluster: HOST:PORT, `auto`, or `local` for a private one. By default "
     "FLOWRT_RAY.",
 )
+filter_option = click.option(
+    "--filter",
+    metavar="JSON",
+    callback=parse_json,
+    help="""Only documents whose tags pass this, such as '{"year": {"$gte": 2020}}'.""",
+)
+collection_option = click.option("--collection", metavar="NAME", help="Only this collection.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON only.")
-
-
-def index_spec(flow: str | None, manifest: "Manifest", variables: dict[str, str]) -> "FlowSpec":
-    """The flow that last wrote to a workspace, or a named one, with the variables of that write."""
-    from flowrt.errors import UsageError
-    from flowrt.spec.loader import load_spec
-
-    # With a default in its place, documents would go another way, or to another server.
-    known = {name: os.environ[name] for name in manifest.withheld if name in os.environ} | variables
-    if not flow and (lacking := [name for name in manifest.withheld if name not in known]):
-        options = " ".join(f"--set {name}=..." for name in lacking)
-        raise UsageError(f"a workspace stores no variable that may be a secret. Pass {options}")
-    return load_spec(flow or _trusted(Path(manifest.flow)), known, manifest.variables)
-
-
-def query_spec(
-    flow: str | None, workspace: Path, variables: dict[str, str], ray: str | None = None
-) -> "FlowSpec":
-    """The flow that was named or, with the variables that built the workspace, its query flow."""
-    from flowrt.errors import UsageError
-    from flowrt.spec.loader import load_spec
-    from flowrt.store.manifest import MANIFEST_FILE, Manifest
-
-    if flow:
-        return load_spec(flow, variables, ray=ray).read_only()
-    manifest = Manifest.read(workspace)
-    path = Path(manifest.flow).with_name("query.yml")
-    if not path.is_file():
-        raise UsageError(f"there is no query flow at {path}; name one")
-    _trusted(workspace / MANIFEST_FILE)
-    return load_spec(_trusted(path), variables, manifest.variables, ray).read_only()
-
-
-def _trusted(path: Path) -> Path:
-    """A flow is a program, so another user's runs only where the command names it."""
-    from flowrt.errors import UsageError
-
-    if path.exists() and path.stat().st_uid not in (0, os.geteuid()):
-        raise UsageError(
-            f"{path} belongs to another user, and a flow can run any code. Name a flow that you "
-            "trust; `flowrt status` shows the one that built the workspace."
-        )
-    return path
+# For a command that prints JSON anyway, so that a script may pass it to any.
+needless_json_option = click.option("--json", is_flag=True, hidden=True, expose_value=False)

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from datetime import timedelta
 from time import monotonic, strftime
 from typing import Any
@@ -13,8 +14,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from flowrt.cli.bottleneck import bottleneck_line, busiest_pod, busy_share
-from flowrt.cli.output import console, excerpt, plain, print_json, table
+from flowrt.cli.output import console, excerpt, note, plain, print_json, table
+from flowrt.runtime.bottleneck import bottleneck_line, busiest_pod, busy_share
 from flowrt.runtime.index_run import Report
 from flowrt.runtime.writes import Write
 from flowrt.sources.reading import Reading
@@ -24,15 +25,16 @@ OUTCOMES = ("indexed", "unchanged", "dropped", "deleted", "failed")
 _SHOWN_FAILURES = 10
 
 
+@dataclass
 class Display:
     """What is known of a run besides its report. A `quiet` one says nothing if nothing changed."""
 
-    def __init__(self, spec: FlowSpec | None = None, quiet: bool = False) -> None:
-        self.spec, self.quiet = spec, quiet
-        self.total: int | None = None
-        # What to say in place of a summary, if there was nothing to do.
-        self.nothing = ""
-        self.reading: Reading | None = None
+    spec: FlowSpec | None = None
+    quiet: bool = False
+    total: int | None = None
+    # What to say in place of a summary, if there was nothing to do.
+    nothing: str = ""
+    reading: Reading | None = None
 
     def follow(self, reading: Reading) -> None:
         self.reading = reading
@@ -51,19 +53,26 @@ def reported(report: Report, as_json: bool, display: Display | None = None) -> I
             yield
         finished = True
     finally:
-        changed = report.indexed or report.deleted or report.dropped or report.failed
-        if changed if display.quiet else finished or report.received:
-            print_failures(report)
-            skipped = display.reading.skipped if display.reading else Counter()
-            if as_json:
-                print_json(summary(report) | {"skipped": skipped})
-            elif display.quiet:
-                console().print(f"{strftime('%X')} {_counts_line(report)}")
-            elif display.nothing and not (report.received or changed):
-                console().print(display.nothing)
-            else:
-                print_summary(report, skipped, display.spec)
-            sys.stdout.flush()
+        # The exit status tells how the run went, whether or not anybody reads this.
+        with contextlib.suppress(BrokenPipeError):
+            _print_ending(report, as_json, display, finished)
+
+
+def _print_ending(report: Report, as_json: bool, display: Display, finished: bool) -> None:
+    changed = report.indexed or report.deleted or report.dropped or report.failed
+    if not (changed if display.quiet else finished or report.received):
+        return
+    print_failures(report)
+    skipped = display.reading.skipped if display.reading else Counter()
+    if as_json:
+        print_json(summary(report) | {"skipped": skipped})
+    elif display.quiet:
+        console().print(f"{strftime('%X')} {_counts_line(report)}")
+    elif display.nothing and not (report.received or changed):
+        console().print(display.nothing)
+    else:
+        print_summary(report, skipped, display.spec)
+    sys.stdout.flush()
 
 
 @contextlib.contextmanager
@@ -188,9 +197,8 @@ def print_preview(changes: Iterable[tuple[str, Write]], reading: Reading, as_jso
 
 
 def print_failures(report: Report) -> None:
-    screen = console(stderr=True)
     for id, pod, error, origin in report.failures[:_SHOWN_FAILURES]:
         place = f"{origin}: {id}" if origin and origin != id else id
-        screen.print(excerpt(f"failed: {place}: in {pod}: {error}", 1000), soft_wrap=True)
+        note(excerpt(f"failed: {place}: in {pod}: {error}", 1000))
     if report.failed > _SHOWN_FAILURES:
-        screen.print(f"and {report.failed - _SHOWN_FAILURES:,} more; `flowrt failed` lists them")
+        note(f"and {report.failed - _SHOWN_FAILURES:,} more; `flowrt failed` lists them")

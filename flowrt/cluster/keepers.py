@@ -36,7 +36,7 @@ def line_to(workspace: Path, pins: Pins, pin: Pin) -> "KeeperLine":
     key = workspace, pins.folder_of(pin), str(pin)
     if key not in _lines:
         pins.refuse_copy(workspace)
-        nodes.connect(nodes.address_for(pins.ray))
+        nodes.connect(nodes.address_for(workspace, pins))
     with _lock:
         return _lines.setdefault(key, KeeperLine(workspace, pins, pin))
 

@@ -10,6 +10,7 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,6 +18,9 @@ from flowrt import extras
 from flowrt.cluster.scratch import scratch_folder
 from flowrt.errors import RunError, UsageError
 from flowrt.spec.model import RAY_VARIABLE
+from flowrt.store.manifest import Manifest
+from flowrt.store.pins import Pins
+from flowrt.store.trust import is_trusted
 
 LOCAL = "local"
 NODE_ID = "ray.io/node-id"
@@ -65,9 +69,18 @@ def own_address() -> str:
     return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
-def address_for(recorded: str) -> str:
+def address_for(workspace: Path, pins: Pins | None) -> str:
     """Of a pinned workspace's cluster, which may have another by now than its manifest has."""
-    return _address or os.environ.get(RAY_VARIABLE) or recorded
+    if named := _address or os.environ.get(RAY_VARIABLE):
+        return named
+    if pins is None or pins.ray == LOCAL:
+        return LOCAL
+    if not is_trusted(Manifest.read(workspace).author):
+        raise UsageError(
+            f"{workspace} comes from another user, and its Ray cluster could run any code here. "
+            f"If you trust {pins.ray}, set {RAY_VARIABLE} to it."
+        )
+    return pins.ray
 
 
 def connect(address: str) -> None:

@@ -32,7 +32,7 @@ class Placing:
     """`stored` are the pins of a workspace that exists, which say where its shards are."""
 
     def __init__(self, spec: FlowSpec, workspace: Path, stored: Pins | None) -> None:
-        self.address = spec.ray or nodes.address_for(stored.ray if stored else nodes.LOCAL)
+        self.address = spec.ray or nodes.address_for(workspace, stored)
         nodes.connect(self.address)
         self._home, self._stored = str(workspace.resolve()), stored
         self._nodes = nodes.alive()

@@ -62,6 +62,7 @@ class Hop(BaseModel):
 
 class SearchReply(BaseModel):
     search: Answers
+    hints: list[Problem] = []
     trace: list[list[Hop]] = []
 
 
@@ -84,6 +85,7 @@ class IndexReply(BaseModel):
 
 class DeleteReply(BaseModel):
     delete: Writes
+    hints: list[Problem] = []
 
 
 ERRORS: dict[int | str, dict[str, Any]] = {

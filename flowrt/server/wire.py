@@ -1,20 +1,19 @@
 """JSON in and out, and the one shape of an error."""
 
-import base64
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, get_type_hints
 
-import orjson
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
 from flowrt.errors import suggest
+from flowrt.json_text import to_json
+from flowrt.store.hints import Hint
 
 SEARCH_PATH = "/api/search"
 RETRY_SOON = {"retry-after": "1"}
 
-_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
 # The kinds of item in `data`. Pydantic puts them in an error's location, but they are no fields.
 TEXT_ITEM, OBJECT_ITEM = "<text>", "<object>"
 _ITEM_HINT = "A document keeps fields of your own in `tags`."
@@ -24,11 +23,7 @@ class Json(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return orjson.dumps(content, default=_base64, option=_OPTIONS)
-
-
-def _base64(value: bytes) -> str:
-    return base64.b64encode(value).decode()
+        return to_json(content)
 
 
 class Refusal(Exception):
@@ -46,6 +41,11 @@ class Refusal(Exception):
             # Jinabox ignores the status, and throws without this.
             body["search"] = {"docs": []}
         return Json(body, self.status, self.headers)
+
+
+def hints_field(hints: Sequence[Hint]) -> dict[str, Any]:
+    """A hint has the shape of an error. A reply with none has no such field."""
+    return {"hints": [hint._asdict() for hint in hints]} if hints else {}
 
 
 def malformed(field: str, problem: str) -> Refusal:

@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -11,16 +10,17 @@ from fastapi import APIRouter, Request, Response
 
 from flowrt import codec
 from flowrt.document import DEFAULT_COLLECTION, Document, Key, weigh
-from flowrt.errors import UsageError
-from flowrt.filters import check_filter
+from flowrt.errors import UsageError, WorkspaceError
+from flowrt.flow import Flow
 from flowrt.runtime.writes import Result, Submission, Write, Writes
 from flowrt.server import bodies, uploads
 from flowrt.server.access import caller
 from flowrt.server.openapi import DeleteReply, IndexReply
 from flowrt.server.scopes import Filter, Scope
 from flowrt.server.service import Patience, Served, Service, resolver
-from flowrt.server.wire import Json, Refusal
-from flowrt.store.catalog import Catalog
+from flowrt.server.wire import Json, Refusal, hints_field
+from flowrt.store.catalog import keys_to_delete
+from flowrt.store.hints import Hint
 
 
 class Applier:
@@ -68,7 +68,7 @@ def add_routes(router: APIRouter, service: Service) -> Applier | None:
         router.add_api_route("/api/index", read_only, methods=["POST"], include_in_schema=False)
         router.add_api_route("/api/delete", read_only, methods=["POST"], include_in_schema=False)
         return None
-    applier, workspace = Applier(service, served), served.flow.workspace
+    applier = Applier(service, served)
 
     @router.post("/api/index", response_model=IndexReply)
     async def index(request: Request, body: bodies.IndexBody) -> Response:
@@ -96,15 +96,18 @@ def add_routes(router: APIRouter, service: Service) -> Applier | None:
         # A repeated id is taken once.
         ids = dict.fromkeys(body.ids or ())
         keys = [(body.collection or DEFAULT_COLLECTION, id) for id in ids]
+        hints: list[Hint] = []
         if body.filter is not None:
-            scope = _narrowed(body.filter, scope)
-            keys = await asyncio.to_thread(_keys_matching, workspace, scope, body.collection)
+            choice = served.flow, body.filter, body.collection, token.filter
+            keys, hints = await asyncio.to_thread(_chosen, *choice)
+            # A document that is written meanwhile is deleted only if it still passes.
+            scope = {"$and": [body.filter, scope]} if scope else body.filter
         results: list[Result] = []
         for start in range(0, len(keys), bodies.MAX_DOCUMENTS):
             group = keys[start : start + bodies.MAX_DOCUMENTS]
             docs = [Document(collection=name, id=id) for name, id in group]
             results += await applier.apply_under(request, scope, docs, delete=True)
-        return Json({"delete": _reply(keys, results)})
+        return Json({"delete": _reply(keys, results)} | hints_field(hints))
 
     return applier
 
@@ -113,20 +116,16 @@ async def read_only() -> None:
     raise Refusal(403, "this server is read-only; `flowrt serve FLOW` also takes writes")
 
 
-def _keys_matching(workspace: Path, filter: Filter, collection: str | None) -> list[Key]:
-    with Catalog(workspace) as catalog:
-        return catalog.keys_matching(filter, collection)
-
-
-def _narrowed(filter: Filter, scope: Filter | None) -> Filter:
-    if not filter:
-        raise Refusal(409, "`filter` is empty, and would delete everything", "filter")
-    both = {"$and": [filter, scope]} if scope else filter
+def _chosen(
+    flow: Flow, filter: dict[str, Any], collection: str | None, scope: dict[str, Any] | None
+) -> tuple[list[Key], list[Hint]]:
     try:
-        check_filter(both)
+        keys = keys_to_delete(flow.workspace, filter, collection, scope)
+    except WorkspaceError:
+        raise
     except UsageError as error:
-        raise Refusal(400, str(error), "filter") from None
-    return both
+        raise Refusal(400 if filter else 409, str(error), "filter") from None
+    return keys, flow.hints.about_filter(filter, scope)
 
 
 def _content_id(doc: Document) -> str:

@@ -25,6 +25,7 @@ from flowrt.store.database import sync
 from flowrt.store.ledger import Entry
 from flowrt.store.manifest import Manifest
 from flowrt.store.shard import Record
+from flowrt.store.trust import other_owner
 
 FORMAT = 1
 MANIFEST_FILE = "snapshot.json"
@@ -163,6 +164,8 @@ class Snapshot(_Place):
         with self._reaching(UsageError):
             self.contents = self._read_manifest()
             self.manifest = self.contents.workspace
+            if self.folder and (author := other_owner(self.folder / MANIFEST_FILE)):
+                self.manifest.author = author
             self._names = tables.table_names(self.manifest.stores)
             self._check_parts()
 

@@ -6,7 +6,8 @@ manifest only if both the manifest and the flow are this user's, or root's.
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from flowrt.errors import UsageError
@@ -22,7 +23,7 @@ def index_spec(flow: str | None, workspace: Path, variables: Mapping[str, str]) 
     """A named flow, or the one that last wrote to a workspace, with the variables of that write."""
     manifest = Manifest.read(workspace)
     path = Path(flow or manifest.flow)
-    if not flow and (objection := _objection(path, manifest, workspace)):
+    if not flow and (objection := objection_to(path, manifest, workspace)):
         raise UsageError(f"{objection}. Name an index flow that you trust, with --flow.")
     given = {name: os.environ[name] for name in manifest.withheld if name in os.environ}
     given |= variables
@@ -46,7 +47,7 @@ def query_spec(
     if flow:
         return load_spec(flow, variables, ray=ray).read_only()
     manifest = Manifest.read(workspace)
-    if objection := _objection(path := _query_flow(manifest), manifest, workspace):
+    if objection := objection_to(path := _query_flow(manifest), manifest, workspace):
         raise UsageError(
             f"{objection}. Name a query flow that you trust: --flow FLOW, or `flowrt search FLOW`."
         )
@@ -58,19 +59,25 @@ def has_query_flow(workspace: Path) -> bool:
     if not (workspace / MANIFEST_FILE).exists():
         return False
     manifest = Manifest.read(workspace)
-    return not _objection(_query_flow(manifest), manifest, workspace)
+    return not objection_to(_query_flow(manifest), manifest, workspace)
 
 
-def trusted_variables(workspace: Path) -> dict[str, str]:
-    manifest = Manifest.read(workspace)
-    return manifest.variables if is_trusted(manifest.author) else {}
+def successor_specs(
+    flow: str | None, variables: Mapping[str, str], ray: str | None, new: Path
+) -> list[Callable[[], FlowSpec]]:
+    """What a server tries after a cut-over: its own flow, that with new variables, the new flow."""
+    manifest = Manifest.read(new)
+    stored = manifest.variables if is_trusted(manifest.author) else {}
+    ways = [(flow, variables), (flow, {**variables, **stored}), (None, {})]
+    return [partial(query_spec, path, new, values, ray) for path, values in ways]
 
 
 def _query_flow(manifest: Manifest) -> Path:
     return Path(manifest.flow).parent / QUERY_FLOW
 
 
-def _objection(flow: Path, manifest: Manifest, workspace: Path) -> str | None:
+def objection_to(flow: Path, manifest: Manifest, workspace: Path) -> str | None:
+    """Why a flow that only this manifest names may not run, if there is a reason."""
     if not is_trusted(manifest.author):
         return f"{workspace} comes from another user, and its flow {flow} could run any code"
     # flowrt records real, absolute paths. Another kind finds files wherever they were unpacked.

@@ -129,10 +129,14 @@ class Catalog(contextlib.ExitStack):
         for key in self.keys_of([id], collection):
             return key
         # A file's id is its whole path.
-        sql = "SELECT id FROM documents WHERE version > 0 AND substr(id, ?) = ? LIMIT 1"
-        longer = self.ledger.db.value(sql, -len(id) - 1, f"/{id}")
+        sql = """
+            SELECT id FROM documents WHERE substr(id, ?) = ?
+            UNION ALL SELECT id FROM failures WHERE substr(id, ?) = ? LIMIT 1
+        """
+        longer = self.ledger.db.value(sql, *[-len(id) - 1, f"/{id}"] * 2)
         hint = f". Did you mean {longer!r}?" if longer else ""
-        raise UsageError(f"there is no document with the id {id!r} in {self.workspace}{hint}")
+        within = f" in the collection {collection!r}" if collection else ""
+        raise UsageError(f"there is no document with the id {id!r}{within}{hint}")
 
     def document(self, key: Key, media: bool = False) -> Document | None:
         """The latest published version of a key, with its chunks."""
@@ -158,6 +162,20 @@ class Catalog(contextlib.ExitStack):
 
     def failure(self, key: Key) -> Failure | None:
         return self.ledger.failures_of([key]).get(key)
+
+
+def keys_to_delete(
+    workspace: Path,
+    filter: Mapping[str, Any],
+    collection: str | None,
+    scope: Mapping[str, Any] | None = None,
+) -> list[Key]:
+    """The keys that pass a filter and, if there is one, a scope."""
+    parse(filter)
+    if not filter and collection is None:
+        raise UsageError("an empty `filter` would delete everything; name a `collection` too")
+    with Catalog(workspace) as catalog:
+        return catalog.keys_matching({"$and": [filter, scope]} if scope else filter, collection)
 
 
 @contextlib.contextmanager

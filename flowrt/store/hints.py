@@ -60,6 +60,13 @@ class TagHints:
         unknown = [tag for tag in doubts if tag not in names][:MAX_HINTS]
         return [Hint(doubts[tag], _message(tag, names)) for tag in unknown]
 
+    def about_filter(
+        self, filter: dict[str, Any], scope: dict[str, Any] | None = None
+    ) -> list[Hint]:
+        """For a filter that is used outside a search."""
+        query = Query(filter=filter, scope=scope)
+        return self.explain(query, self.doubts(query, []))
+
     def _names(self, scope: Mapping[str, Any] | None) -> set[str] | None:
         with self._lock:
             names, due = self._known.get(repr(scope), (set(), 0))

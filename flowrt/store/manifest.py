@@ -82,8 +82,8 @@ class Manifest:
                     "not finished. If it was cut short, run it again."
                 ) from None
             raise WorkspaceError(
-                f"there is no workspace at {workspace}. Create it with `flowrt index`, or name "
-                "another with -w."
+                f"there is no workspace at {workspace.absolute()}. Create it with `flowrt index`, "
+                "or name another with -w."
             ) from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise WorkspaceError(f"{path} is damaged: {error}") from None

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from flowrt.cli import main
 from support import PODS
 
 NOTES = [
@@ -134,3 +135,41 @@ def test_help_imports_no_heavy_library():
     imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
     assert "click" in imported
     assert not imported & {"numpy", "pydantic", "zmq", "rich", "yaml", "fastapi"}
+
+
+def test_help_lists_each_command_on_one_line(project):
+    lines = project.run("--help").stdout.splitlines()
+    for name, command in main.commands.items():
+        summary = command.help.splitlines()[0]
+        assert [name, summary] in [line.split(None, 1) for line in lines]
+
+
+@pytest.mark.parametrize("words", [["serch"], ["-w", "x"], ["index"], ["query", "--top-k", 0]])
+def test_wrong_usage_reads_like_any_other_error(project, words):
+    error, advice = project.run(*words, status=2).stderr.splitlines()
+    assert error.startswith("error: ")
+    assert advice.endswith(" --help`.")
+
+
+@pytest.mark.parametrize("words", [["export"], ["status"], ["status", "--json"], ["show", "tea"]])
+def test_a_closed_pipe_is_no_error_but_a_full_disk_is(indexed, words):
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed, open("/dev/full", "w") as full:
+        ends = [indexed.start(*words, stdout=file, env=buffered) for file in (closed, full)]
+    errors = [each.communicate()[1] for each in ends]
+    assert errors == ["", "error: [Errno 28] No space left on device\n"]
+    assert [each.returncode for each in ends] == [0, 1]
+
+
+@pytest.mark.parametrize("more", [[], ["--json"], ["-v"]])
+def test_a_run_that_nobody_listens_to_finishes_and_tells_of_its_failures(project, more):
+    project.write("notes/broken.pdf", "no PDF")
+    project.write("notes/plan.md", "Plant oaks.")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed:
+        run = project.start("index", "index.yml", "notes", *more, stdout=closed, stderr=closed)
+    assert run.wait() == 3
+    assert project.json("status")["documents"] == 1

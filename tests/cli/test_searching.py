@@ -1,9 +1,4 @@
-import os
-
 import pytest
-
-from flowrt import UsageError
-from flowrt.cli.options import query_spec
 
 RECORDS = [
     {"id": "tea", "text": "Green tea. Hot water.", "year": 2019},
@@ -40,7 +35,6 @@ def test_query_by_text_file_or_stored_document(stocked):
         (["query", "x", "--filter", '{"a": {"$gtt": 1}}'], "$gt"),
         (["query", "--vector", '["a"]'], "list of finite numbers"),
         (["delete"], "ids or by --filter"),
-        (["delete", "--filter", "{}"], "would delete everything"),
     ],
 )
 def test_wrong_usage_is_refused_before_any_work(project, arguments, message):
@@ -48,6 +42,10 @@ def test_wrong_usage_is_refused_before_any_work(project, arguments, message):
 
 
 def test_delete_by_filter_and_by_id(stocked):
+    assert "would delete everything" in stocked.run("delete", "--filter", "{}", status=2).stderr
+    misspelt = stocked.run("delete", "--filter", '{"yaer": 2019}')
+    assert misspelt.stdout == "nothing to delete\n"
+    assert "Did you mean `year`?" in misspelt.stderr
     old = ("--filter", '{"year": {"$lt": 2022}}')
     preview = stocked.run("delete", *old, "--dry-run").stdout
     assert preview == "delete cake\ndelete tea\ndry run: 2 to delete\n"
@@ -59,12 +57,12 @@ def test_delete_by_filter_and_by_id(stocked):
     assert stocked.json("status")["chunks"] == 0
 
 
-def test_another_users_flow_runs_only_when_it_is_named(project, monkeypatch):
-    project.run("index", "index.yml", project.records("a.jsonl", [{"id": "a", "text": "Oak."}]))
-    if os.geteuid():
-        monkeypatch.setattr(os, "geteuid", lambda: 54321)
-    else:
-        os.chown(project.query_flow, 54321, -1)
-    with pytest.raises(UsageError, match="belongs to another user"):
-        query_spec(None, project.workspace, {})
-    assert query_spec(str(project.query_flow), project.workspace, {}).pods
+def test_a_query_shows_the_tags_that_it_sorts_by_picks_or_counts(stocked):
+    shown = stocked.run("query", "--sort", "-year", "--top-k", 1).stdout.splitlines()
+    assert [line.strip() for line in shown[1:]] == ["year: 2022", "Leek soup. Hot water."]
+    shown = stocked.run("query", "leek", "--field", "tags.year", "--top-k", 1).stdout.splitlines()
+    assert [line.strip() for line in shown[1:]] == ["year: 2022"]
+    counted = ("query", "water", "--retrieval", "keyword", "--facet", "year")
+    assert stocked.run(*counted).stdout.endswith("year: 2019 (1), 2022 (1)\n")
+    [answer] = stocked.json(*counted)["search"]["docs"]
+    assert answer["facets"] == {"year": [{"value": year, "count": 1} for year in (2019, 2022)]}

@@ -16,10 +16,14 @@ def test_a_query_needs_no_quotes_and_a_misspelt_tag_is_named(project):
     rows = [{"id": "a", "text": "Red tent.", "Price": 5}, {"id": "b", "text": "Blue stove."}]
     project.run("index", "index.yml", project.records("shop.jsonl", rows))
     found = project.run("query", "blue", "stove", "--top-k", 1, "--sort", "colour")
-    assert "did you mean" not in found.stderr
+    assert found.stderr == "note: no document has the tag `colour`. The tags are: Price.\n"
     assert "Blue stove" in project.run("query", "blue", "stove", "--top-k", 1).stdout
-    for option in (["--filter", '{"$or": [{"price": {"$lt": 9}}]}'], ["--sort", "-price"]):
-        assert "`price`, did you mean `Price`?" in project.run("query", *option).stderr
+    for option in (
+        ["--filter", '{"$or": [{"price": {"$lt": 9}}]}'],
+        ["--sort", "-price"],
+        ["tent", "--facet", "price"],
+    ):
+        assert "`price`. Did you mean `Price`?" in project.run("query", *option).stderr
     assert project.run("query", "--filter", '{"Price": 6}').stderr == ""
 
 

@@ -185,3 +185,22 @@ def test_no_body_is_awaited_from_a_caller_with_no_token(server, path, status):
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n\r\n"
         connection.sendall(head.encode())
         assert connection.recv(100).split()[1] == status
+
+
+def test_hints_name_only_the_tags_that_a_token_may_see(server, red):
+    server.index({"id": "pay", "text": "Pay.", "tags": {"team": "blue", "salary": 9}})
+
+    def hints(path, client=None, **body):
+        reply = server.post(path, client=client, **body)
+        return [(hint["field"], hint["message"]) for hint in reply.get("hints", [])]
+
+    near = "no document has the tag `salery`. Did you mean `salary`?"
+    for field, value in {"filter": {"salery": 1}, "sort": "-salery", "facets": ["salery"]}.items():
+        assert hints("search", data=["plan"], **{field: value}) == [(field, near)]
+        [(_, message)] = hints("search", red, data=["plan"], **{field: value})
+        assert message == "no document has the tag `salery`. The tags are: team."
+    assert hints("delete", filter={"salery": 1}) == [("filter", near)]
+    assert hints("delete", filter={"salary": 1}) == []
+    hidden = "no document has the tag `salary`. The tags are: team."
+    assert hints("delete", red, filter={"salary": 9}) == [("filter", hidden)]
+    assert server.post("delete", ids=["pay"])["delete"]["counts"] == {"deleted": 1}

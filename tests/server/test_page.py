@@ -212,3 +212,8 @@ def test_a_product_is_headed_by_its_name(page, start, new_project):
     server.index({"id": "007", "text": "Red tent\nSleeps two.", "tags": {"Name": "Red tent"}})
     page.goto(f"{server.url}/?q=tent")
     expect(titles(page)).to_have_text(["Red tent"])
+
+
+def test_a_misspelt_tag_in_the_filter_is_named(page, server):
+    page.goto(f'{server.url}/?q=boats&filter={{"N":1}}')
+    expect(page.locator(".notice p")).to_have_text("No document has the tag N. Did you mean n?")

@@ -1,24 +1,32 @@
 """Commands that push documents through a flow: index, run."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from flowrt.cli.options import SOME_FAILED, command, json_option, ray_option, variables_option
-from flowrt.cli.output import plain, print_json
+from flowrt.cli.options import (
+    Section,
+    command,
+    json_option,
+    needless_json_option,
+    parse_pairs,
+    ray_option,
+    together,
+    variables_option,
+)
+from flowrt.cli.output import (
+    SOME_FAILED,
+    note,
+    plain,
+    print_json,
+)
 from flowrt.errors import FlowrtError, UsageError, WorkspaceError
 
 if TYPE_CHECKING:
     from flowrt.flow import Flow
-
-
-def _types(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    if wrong := [pair for pair in pairs if "=" not in pair]:
-        raise click.BadParameter(f"{wrong[0]!r} is not of the form FIELD=TYPE")
-    return dict(pair.split("=", 1) for pair in pairs)
 
 
 def _names(ctx: click.Context, param: click.Parameter, names: str | None) -> list[str]:
@@ -30,55 +38,66 @@ def _delimiter(ctx: click.Context, param: click.Parameter, written: str | None) 
 
 
 def _patterns(name: str, help: str) -> Any:
-    return click.option(name, metavar="PATTERN", multiple=True, help=help)
+    return click.option(name, metavar="PATTERN", multiple=True, help=f"{help} Repeatable.")
 
 
-_INPUT_OPTIONS = (
+# FLOW, the inputs, and the options that are keys of an input.
+_input_options = together(
     click.argument("flow"),
     click.argument("inputs", metavar="[INPUT]...", nargs=-1),
     variables_option,
-    click.option("--limit", type=click.IntRange(0), help="Read only this many documents."),
-    click.option("--collection", help="The collection that the documents go to."),
+    click.option(
+        "--limit", metavar="N", type=click.IntRange(0), help="Read only this many documents."
+    ),
+    click.option("--collection", metavar="NAME", help="The collection that the documents go to."),
     _patterns("--include", "Read only the files that match."),
     _patterns("--exclude", "Leave out the files and folders that match."),
     _patterns("--records", "Read a folder's tables that match as one document per row."),
     click.option("--follow-links", is_flag=True, help="Follow links out of a folder."),
     click.option("--tags-from", metavar="TABLE", help="More tags for files, by a `path` column."),
-    click.option("--id-field", help="The field with a record's id."),
-    click.option("--text-field", "text_fields", multiple=True, help="A field with its text."),
+    click.option(
+        "--id-field",
+        metavar="FIELD",
+        help="The field with a record's id. By default `id` or `_id`.",
+    ),
+    click.option(
+        "--text-field",
+        "text_fields",
+        metavar="FIELD",
+        multiple=True,
+        help="A field with a record's text. Repeatable. By default `title` and `text`.",
+    ),
     click.option(
         "--type",
         "types",
         metavar="FIELD=TYPE",
         multiple=True,
-        callback=_types,
-        help="string, number, boolean, date, or a format such as %d/%m/%Y.",
+        callback=parse_pairs,
+        help="A column's type: string, number, boolean, date, or a format such as %d/%m/%Y. "
+        "Repeatable.",
     ),
     click.option(
         "--columns", metavar="A,B,C", callback=_names, help="Names for a table with no header."
     ),
-    click.option("--delimiter", callback=_delimiter, help="The character between cells."),
-    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
-    click.option("--sheet", help="The sheet of a workbook that holds the records."),
     click.option(
-        "--encoding", help="The code page of text that is not Unicode. By default it is detected."
+        "--delimiter", metavar="CHARACTER", callback=_delimiter, help="The character between cells."
+    ),
+    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
+    click.option("--sheet", metavar="NAME", help="The sheet of a workbook that holds the records."),
+    click.option(
+        "--encoding",
+        metavar="NAME",
+        help="The code page of text that is not Unicode. By default it is detected.",
     ),
 )
-
-
-def input_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """FLOW, the inputs, and the options that are keys of an input."""
-    for decorate in reversed(_INPUT_OPTIONS):
-        function = decorate(function)
-    return function
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value or name == "limit"}
 
 
-@command("index")
-@input_options
+@command("index", Section.INDEX)
+@_input_options
 @click.option("--prune", is_flag=True, help="Delete the records that have left a record file.")
 @click.option("--allow-mass-delete", is_flag=True, help="Delete even if most of an input is gone.")
 @click.option("--redo", is_flag=True, help="Process unchanged documents too.")
@@ -97,7 +116,10 @@ def index(
     workspace: Path,
     **options: Any,
 ) -> None:
-    """Index files, folders, globs, URLs or `-` (JSON Lines); with none, the flow's `inputs`.
+    """Index files, folders and records through FLOW.
+
+    An INPUT is a file, a folder, a glob, a URL, or `-` for JSON Lines on standard input. With
+    none, the flow's own `inputs` are read.
 
     Only what has changed is processed, and files that have left a folder leave the index.
     """
@@ -152,9 +174,10 @@ def _watch(flow: "Flow", inputs: tuple[str, ...], options: dict[str, Any], as_js
                 click.echo(plain(f"error: {error}"), err=True)
 
 
-@command("run")
-@input_options
+@command("run", Section.FLOWS)
+@_input_options
 @click.option("--until", metavar="POD", help="Stop after this pod.")
+@needless_json_option
 def run(
     flow: str,
     inputs: tuple[str, ...],
@@ -163,7 +186,10 @@ def run(
     workspace: Path,
     **options: Any,
 ) -> None:
-    """Rehearse: print the processed documents as JSON Lines, and store nothing."""
+    """Print what FLOW makes of some inputs, and store nothing.
+
+    It takes the inputs of `flowrt index`, and prints each document as a line of JSON.
+    """
     from flowrt.cli.progress import skipped_line
     from flowrt.document import Document
     from flowrt.flow import Flow
@@ -173,24 +199,24 @@ def run(
     spec = load_spec(flow, variables)
     failures = 0
 
-    def note(failure: object) -> None:
+    def count(failure: object) -> None:
         nonlocal failures
         failures += 1
-        click.echo(plain(str(failure)), err=True)
+        note(str(failure))
 
     def readable(writes: Iterable[Write]) -> Iterator[Document]:
         for write in writes:
             if not write.unreadable:
                 yield write.doc
             elif write.unreadable.kind != "dropped":
-                note(f"failed: {write.origin}: {write.unreadable.reason}")
+                count(f"failed: {write.origin}: {write.unreadable.reason}")
 
     with Flow(spec.until(until) if until else spec, workspace, lazy=True) as running:
         reading = running.read(inputs, **_given(options))
         for burst in reading.bursts():
-            for doc in running.map(readable(burst), on_failure=note):
+            for doc in running.map(readable(burst), on_failure=count):
                 print_json(doc.to_dict())
                 sys.stdout.flush()
     if reading.skipped:
-        click.echo(skipped_line(reading.skipped), err=True)
+        note(skipped_line(reading.skipped))
     sys.exit(SOME_FAILED if failures else 0)

@@ -2,16 +2,29 @@
 
 import contextlib
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import click
 
-from flowrt.cli.options import SOME_FAILED, command, index_spec, json_option, variables_option
-from flowrt.cli.output import excerpt, plain, print_json
+from flowrt.cli.options import (
+    Section,
+    command,
+    index_flow_option,
+    json_option,
+    variables_option,
+)
+from flowrt.cli.output import (
+    SOME_FAILED,
+    excerpt,
+    note,
+    plain,
+    print_json,
+)
+
+_NONE_FAILED = "no document has failed"
 
 
-@command("failed")
+@command("failed", Section.INDEX)
 @json_option
 def failed(as_json: bool, workspace: Path) -> None:
     """List the documents whose last write failed."""
@@ -34,35 +47,33 @@ def failed(as_json: bool, workspace: Path) -> None:
             click.echo(f"  {kind} {each.pod}: {excerpt(each.error, 2000)}")
     if not as_json:
         hint = f"{count:,} failed; `flowrt retry` runs them again"
-        click.echo(hint if count else "no document has failed", err=True)
+        note(hint if count else _NONE_FAILED)
 
 
-@command("retry")
+@command("retry", Section.INDEX)
+@index_flow_option
 @variables_option
 @json_option
-def retry(variables: dict[str, str], as_json: bool, workspace: Path) -> None:
-    """Run the failed documents again, through the flow that last wrote to the workspace."""
+def retry(flow: str | None, variables: dict[str, str], as_json: bool, workspace: Path) -> None:
+    """Run the failed documents again."""
     from flowrt.cli import progress
     from flowrt.flow import Flow
     from flowrt.runtime.index_run import Report
-    from flowrt.store.manifest import Manifest
+    from flowrt.spec.recorded import index_spec
 
-    manifest, report = Manifest.read(workspace), Report()
-    spec = index_spec(None, manifest, variables)
-    # A writer stores its variables, and these must outlast it.
-    spec = replace(spec, variables={**spec.variables, **manifest.variables, **variables})
+    spec, report = index_spec(flow, workspace, variables), Report()
     with (
-        Flow(spec, workspace, lazy=True) as flow,
-        progress.reported(report, as_json, progress.Display(spec)),
+        Flow(spec, workspace, lazy=True) as running,
+        progress.reported(report, as_json, progress.Display(spec, nothing=_NONE_FAILED)),
     ):
-        flow.retry(report)
+        running.retry(report)
     sys.exit(SOME_FAILED if report.failed else 0)
 
 
-@command("verify")
+@command("verify", Section.WORKSPACE)
 @json_option
 def verify(as_json: bool, workspace: Path) -> None:
-    """Check every shard against the ledger, and rebuild damaged indexes."""
+    """Check the workspace, and rebuild damaged indexes."""
     from flowrt.errors import WorkspaceError
     from flowrt.store import verify as store
     from flowrt.store.database import RESTORE
@@ -74,6 +85,6 @@ def verify(as_json: bool, workspace: Path) -> None:
         for path in verdict.rebuilt:
             click.echo(f"rebuilt {path}")
     if verdict.problems:
-        raise WorkspaceError(plain("\n".join([*verdict.problems, RESTORE])))
+        raise WorkspaceError("\n".join([*verdict.problems, RESTORE]))
     if not as_json:
         click.echo(f"ok: {verdict.documents:,} documents in {verdict.shards:,} shards")

@@ -1,44 +1,37 @@
 """Commands that search: query, eval."""
 
-import contextlib
-import json
-from collections.abc import Iterator
-from itertools import islice
+import shutil
+import sys
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from flowrt.cli.options import command, json_option, query_spec, variables_option
-from flowrt.cli.output import excerpt, plain, print_json
-from flowrt.errors import UsageError, WorkspaceError, nearest
+from flowrt.cli.options import (
+    Section,
+    collection_option,
+    command,
+    filter_option,
+    json_option,
+    parse_json,
+    query_flow_option,
+    variables_option,
+)
+from flowrt.cli.output import (
+    excerpt,
+    plain,
+    print_json,
+    spelled,
+    tag_list,
+)
+from flowrt.errors import UsageError
 
 if TYPE_CHECKING:
     from flowrt.document import Document
     from flowrt.flow import Flow
 
-# How many documents show which tags there are.
-_SAMPLE = 200
-
-
-def _parse_json(ctx: click.Context, param: click.Parameter, text: str | None) -> Any:
-    try:
-        value = None if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise click.BadParameter(f"it is not JSON: {error}") from None
-    if value is None and text is not None:
-        raise click.BadParameter("it cannot be null")
-    return value
-
-
-filter_option = click.option(
-    "--filter", metavar="JSON", callback=_parse_json, help='On tags, such as {"year": 2020}.'
-)
-collection_option = click.option("--collection", metavar="NAME", help="Only this collection.")
-flow_option = click.option(
-    "--flow", help="The query flow. By default query.yml beside the flow that built the workspace."
-)
-retrieval_option = click.option(
+_retrieval_option = click.option(
     "--retrieval",
     type=click.Choice(["hybrid", "dense", "keyword"], case_sensitive=False),
     default="hybrid",
@@ -47,7 +40,7 @@ retrieval_option = click.option(
 )
 
 
-@command("query")
+@command("query", Section.SEARCH)
 @click.argument("words", metavar="[TEXT]...", nargs=-1)
 @click.option(
     "--file",
@@ -55,16 +48,36 @@ retrieval_option = click.option(
     help="Search by a file's content, such as an image.",
 )
 @click.option("--like", metavar="ID", help="Search by a stored document.")
-@click.option("--vector", metavar="JSON", callback=_parse_json, help="Search by a list of numbers.")
-@click.option("--top-k", type=int, default=10, show_default=True, help="How many documents.")
-@click.option("--offset", type=int, default=0, help="How many to skip.")
+@click.option("--vector", metavar="JSON", callback=parse_json, help="Search by a list of numbers.")
+@click.option(
+    "--top-k",
+    metavar="N",
+    type=click.IntRange(1),
+    default=10,
+    show_default=True,
+    help="How many documents.",
+)
+@click.option("--offset", metavar="N", type=click.IntRange(0), default=0, help="How many to skip.")
 @filter_option
 @collection_option
 @click.option("--sort", metavar="TAG", help="Order by a tag; -TAG descends.")
-@click.option("--min-score", type=float, help="Leave out matches that score less.")
-@click.option("--field", "fields", multiple=True, help="Return only this, such as tags.title.")
-@retrieval_option
-@flow_option
+@click.option("--min-score", metavar="SCORE", type=float, help="Leave out matches that score less.")
+@click.option(
+    "--field",
+    "fields",
+    metavar="FIELD",
+    multiple=True,
+    help="Show only this, such as text or tags.title. Repeatable.",
+)
+@click.option(
+    "--facet",
+    "facets",
+    metavar="TAG",
+    multiple=True,
+    help="Count this tag's commonest values among the matches. Repeatable.",
+)
+@_retrieval_option
+@query_flow_option
 @variables_option
 @json_option
 def query(
@@ -72,17 +85,22 @@ def query(
     file: str | None,
     like: str | None,
     vector: Any,
+    facets: tuple[str, ...],
     flow: str | None,
     variables: dict[str, str],
     as_json: bool,
     workspace: Path,
     **options: Any,
 ) -> None:
-    """Run one search. With only a filter, a collection or a sort, list documents."""
+    """Search once, and print the matches.
+
+    With no TEXT but a filter, a collection or a sort, it lists documents.
+    """
     from flowrt.document import Document
     from flowrt.flow import Flow
     from flowrt.query import Query
     from flowrt.server.replies import search_reply
+    from flowrt.spec.recorded import query_spec
     from flowrt.store.catalog import Catalog
 
     text = " ".join(words) if words else None
@@ -95,47 +113,40 @@ def query(
         with Catalog(workspace) as catalog:
             doc.collection, doc.id = catalog.key_of(like, options["collection"])
     with Flow(query_spec(flow, workspace, variables), workspace, lazy=True) as running:
-        answers = running.search([_read(running, file) if file else doc], **options)
-    if not options["fields"]:
-        _point_out_typos(workspace, answers[0].matches, options["filter"], options["sort"])
+        doc = _read(running, file) if file else doc
+        [answer] = running.search([doc], **options)
+        counts = running.facets(doc, facets, **options) if facets else {}
     if as_json:
-        print_json(search_reply(answers))
+        reply = search_reply([answer])
+        reply["search"]["docs"][0] |= {"facets": counts} if facets else {}
+        print_json(reply)
         return
-    for rank, match in enumerate(answers[0].matches, options["offset"] + 1):
-        title = f"  {excerpt(str(match.tags['title']), 70)}" if match.tags.get("title") else ""
-        click.echo(
-            f"{rank:>3}. {match.score:.3f}  {click.style(plain(match.id), bold=True)}{title}"
-        )
-        best = (match.chunks or [match])[0]
-        place = ", ".join(f"{name} {value}" for name, value in best.tags.items())
-        if passage := best.text or place:
-            click.echo(f"     {excerpt(passage)}")
-    if not answers[0].matches:
+    for rank, match in enumerate(answer.matches, options["offset"] + 1):
+        _print_match(rank, match, options["sort"], bool(options["fields"]))
+    if not answer.matches:
         click.echo("no matches")
+    for tag, values in counts.items():
+        if commonest := [f"{excerpt(spelled(v['value']), 40)} ({v['count']:,})" for v in values]:
+            click.echo(f"{click.style(plain(tag), bold=True)}: {', '.join(commonest)}")
 
 
-def _point_out_typos(
-    workspace: Path, matches: list["Document"], filter: Any, sort: str | None
-) -> None:
-    """A tag that no document has is no error, but one close to a real tag's name is a slip."""
-    from flowrt.store.catalog import Catalog
+def _print_match(rank: int, match: "Document", sort: str | None, all_tags: bool) -> None:
+    """Its id and title, the tags that were asked about, and its best passage."""
+    from flowrt.filters import sort_value
 
-    asked = set() if matches else set(_tags_in(filter))
-    if sort and not any(sort.lstrip("-") in match.tags for match in matches):
-        asked.add(sort.lstrip("-"))
-    if not asked:
-        return
-    with contextlib.suppress(WorkspaceError), Catalog(workspace) as catalog:
-        known = {name for doc in islice(catalog.documents(), _SAMPLE) for name in doc.tags}
-        for name in sorted({each.partition(".")[0] for each in asked - known} - known):
-            if close := nearest(name, known):
-                click.echo(plain(f"for the tag `{name}`, did you mean `{close}`?"), err=True)
-
-
-def _tags_in(filter: Any) -> Iterator[str]:
-    for each in filter if isinstance(filter, list) else [filter or {}]:
-        for key, value in each.items():
-            yield from _tags_in(value) if key in ("$and", "$or", "$not") else [key]
+    tags = dict(match.tags)
+    title = spelled(tags.pop("title", None) or "")
+    heading = f"{rank:>3}. {match.score:.3f}  {click.style(plain(match.id), bold=True)}"
+    click.echo(f"{heading}  {excerpt(title, 70)}".rstrip())
+    if not all_tags:
+        value = sort_value(match.tags, sort) if sort else None
+        tags = {sort.removeprefix("-"): value} if sort and value is not None else {}
+    best = (match.chunks or [match])[0]
+    # A record's text begins with its title. A frame has no text, and its tags say where it is.
+    passage = best.text.removeprefix(f"{title}\n") or (tag_list(best.tags) if match.chunks else "")
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    for line in filter(None, (tag_list(tags), passage)):
+        click.echo(textwrap.indent(textwrap.fill(excerpt(line), max(width - 5, 20)), " " * 5))
 
 
 def _checked_vector(vector: Any) -> Any:
@@ -159,10 +170,12 @@ def _read(flow: "Flow", file: str) -> "Document":
     return doc
 
 
-@command("eval")
-@click.argument("folder", metavar="DIR", type=click.Path(exists=True, path_type=Path))
-@retrieval_option
-@flow_option
+@command("eval", Section.SEARCH)
+@click.argument(
+    "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
+@_retrieval_option
+@query_flow_option
 @variables_option
 @json_option
 def evaluate(
@@ -173,9 +186,13 @@ def evaluate(
     as_json: bool,
     workspace: Path,
 ) -> None:
-    """Score the index on the queries and judgements of a BEIR-layout folder."""
+    """Score the ranking on judged queries.
+
+    DIR is in the BEIR layout: queries.jsonl, and qrels.tsv or qrels/test.tsv.
+    """
     from flowrt.evaluation import Judged, score
     from flowrt.flow import Flow
+    from flowrt.spec.recorded import query_spec
 
     judged = Judged.read(folder)
     with Flow(query_spec(flow, workspace, variables), workspace) as running:

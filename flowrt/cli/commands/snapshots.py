@@ -11,14 +11,18 @@ from typing import TYPE_CHECKING
 import click
 
 from flowrt.cli.options import (
-    SOME_FAILED,
+    Section,
     command,
-    index_spec,
     json_option,
     ray_option,
     variables_option,
 )
-from flowrt.cli.output import plain, print_json
+from flowrt.cli.output import (
+    SOME_FAILED,
+    note,
+    plain,
+    print_json,
+)
 from flowrt.errors import UsageError
 
 if TYPE_CHECKING:
@@ -30,11 +34,14 @@ _replace_option = click.option(
 )
 
 
-@command("snapshot")
+@command("snapshot", Section.SNAPSHOTS)
 @click.argument("dest")
 @json_option
 def snapshot(dest: str, as_json: bool, workspace: Path) -> None:
-    """Save the workspace to a new folder or URL, while indexing and serving go on."""
+    """Save the workspace to DEST, a new folder or URL.
+
+    Indexing and serving may go on meanwhile.
+    """
     # Live searches come first.
     os.nice(10)
     from flowrt.snapshots.taking import take_snapshot
@@ -51,9 +58,11 @@ def snapshot(dest: str, as_json: bool, workspace: Path) -> None:
     sys.exit(SOME_FAILED if taken["missing_files"] else 0)
 
 
-@command("restore")
+@command("restore", Section.SNAPSHOTS)
 @click.argument("snapshot")
-@click.option("--shards", type=click.IntRange(1, _MAX_SHARDS), help="Another count of shards.")
+@click.option(
+    "--shards", metavar="N", type=click.IntRange(1, _MAX_SHARDS), help="Another count of shards."
+)
 @_replace_option
 @json_option
 def restore(
@@ -64,24 +73,23 @@ def restore(
     from flowrt.runtime.index_run import Report
     from flowrt.snapshots import restoring
     from flowrt.snapshots.archive import Snapshot
+    from flowrt.spec.recorded import objection_to
 
     started, source = monotonic(), Snapshot(snapshot)
     documents, taken = source.contents.documents, source.contents.taken
-    display = progress.Display()
-    display.total = documents
-    with progress.live(report := Report(), display):
+    with progress.live(report := Report(), progress.Display(total=documents)):
         restoring.restore(source, workspace, shards, replace, report)
     seconds = monotonic() - started
     if as_json:
         print_json({"documents": documents, "taken": taken, "seconds": round(seconds, 3)})
     else:
         click.echo(f"{workspace}: {documents:,} documents as of {plain(taken)}, in {seconds:.1f} s")
-        flow = source.manifest.flow
-        lack = "" if os.path.isfile(flow) else " (not found here: name a flow in each command)"
-        click.echo(f"flow: {plain(flow)}{lack}")
+        click.echo(f"flow: {plain(source.manifest.flow)}")
+    if objection := objection_to(Path(source.manifest.flow), source.manifest, workspace):
+        note(f"note: {objection}. Name a flow in each command.")
 
 
-@command("reindex")
+@command("reindex", Section.SNAPSHOTS)
 @click.argument("snapshot")
 @click.argument("flow")
 @variables_option
@@ -99,7 +107,7 @@ def reindex(
     as_json: bool,
     workspace: Path,
 ) -> None:
-    """Run a snapshot's documents through a flow, into a new workspace.
+    """Run a snapshot's documents through FLOW, into a new workspace.
 
     Stored vectors are reused where they can be. After a crash, the same command goes on.
     """
@@ -110,9 +118,11 @@ def reindex(
     from flowrt.spec.loader import load_spec
 
     spec, source, report = load_spec(flow, variables, ray=ray), Snapshot(snapshot), Report()
-    display = progress.Display()
-    display.total = source.contents.documents
-    start = partial(setattr, display, "spec")
+    display = progress.Display(total=source.contents.documents)
+
+    def start(running: "FlowSpec") -> None:
+        display.spec = running
+
     with progress.reported(report, as_json, display):
         reindexing.reindex(
             source, spec, workspace, report, replace=replace, redo=redo, on_start=start
@@ -120,9 +130,9 @@ def reindex(
     sys.exit(SOME_FAILED if report.failed else 0)
 
 
-@command("cutover")
+@command("cutover", Section.SNAPSHOTS)
 @click.argument("new", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--flow", metavar="FLOW", help="By default the index flow that built NEW.")
+@click.option("--flow", metavar="FLOW", help="The index flow. By default the one that built NEW.")
 @variables_option
 @click.option("--no-switch", is_flag=True, help="Only catch up; the live writer may go on.")
 @click.option("--allow-failed", is_flag=True, help="Switch even if live documents failed in NEW.")
@@ -144,17 +154,15 @@ def cutover(
     from flowrt.cli import progress
     from flowrt.runtime.index_run import Report
     from flowrt.snapshots.cutover import catch_up, cut_over
+    from flowrt.spec.recorded import index_spec
     from flowrt.store.manifest import Manifest
 
-    built, report = Manifest.read(new), Report()
+    # Before a lock creates its folder.
+    Manifest.read(new)
     if new.resolve() == workspace.resolve():
         raise UsageError(f"{new} is the live workspace already")
-
-    def load_flow() -> "FlowSpec":
-        return index_spec(flow, built, built.variables | variables)
-
-    display = progress.Display()
-    display.nothing = f"{new} is up to date"
+    load_flow, report = partial(index_spec, flow, new, variables), Report()
+    display = progress.Display(nothing=f"{new} is up to date")
     with progress.reported(report, as_json, display):
         if no_switch:
             catch_up(workspace, new, load_flow, report)
@@ -162,5 +170,5 @@ def cutover(
             cut_over(workspace, new, load_flow, report, allow_failed)
     if not no_switch:
         undo = shlex.join(["flowrt", "cutover", str(workspace), "-w", str(new)])
-        click.echo(f"{workspace} now stands for {new}. To roll back: {undo}", err=True)
+        note(f"{workspace} now stands for {new}. To roll back: {undo}")
     sys.exit(SOME_FAILED if report.failed else 0)

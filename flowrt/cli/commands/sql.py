@@ -8,9 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from flowrt.cli.commands.searching import flow_option
-from flowrt.cli.options import command, query_spec, variables_option
-from flowrt.cli.output import console, excerpt, table
+from flowrt.cli.options import (
+    Section,
+    command,
+    parse_pairs,
+    query_flow_option,
+    variables_option,
+)
+from flowrt.cli.output import (
+    console,
+    excerpt,
+    note,
+    table,
+)
 from flowrt.errors import UsageError
 
 if TYPE_CHECKING:
@@ -26,13 +36,13 @@ _MIN_COLUMN = 12
 def _parse_tables(
     ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]
 ) -> dict[str, str]:
-    tables = dict(pair.partition("=")[::2] for pair in pairs)
+    tables = parse_pairs(ctx, param, pairs)
     if not all(tables.values()) or len(tables) < len(pairs):
         raise click.BadParameter("give each table a name of its own, as NAME=PATH")
     return {name: os.path.expanduser(path) for name, path in tables.items()}
 
 
-@command("sql")
+@command("sql", Section.SEARCH)
 @click.argument("query")
 @click.option(
     "--table",
@@ -40,7 +50,7 @@ def _parse_tables(
     metavar="NAME=PATH",
     multiple=True,
     callback=_parse_tables,
-    help="A further table: Parquet or CSV files, a workspace, or a snapshot.",
+    help="A further table: Parquet or CSV files, a workspace, or a snapshot. Repeatable.",
 )
 @click.option(
     "--format",
@@ -52,8 +62,10 @@ def _parse_tables(
 @click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
 @click.option("--engine", metavar="NAME", help="datafusion or duckdb. By default the flow's.")
 @click.option("--memory", metavar="SIZE", help="What the query may hold before it spills.")
-@click.option("--timeout", type=float, help="Seconds that it may take; -1 for no limit.")
-@flow_option
+@click.option(
+    "--timeout", metavar="SECONDS", type=float, help="How long it may take; -1 for no limit."
+)
+@query_flow_option
 @variables_option
 def sql(
     query: str,
@@ -65,7 +77,11 @@ def sql(
     workspace: Path,
     **options: Any,
 ) -> None:
-    """Run SQL over `documents`, `chunks` and search('text'). With -, read it from stdin."""
+    """Run SQL over the documents and their tags.
+
+    The tables are `documents`, `chunks` and search('text'). A QUERY of `-` is read from standard
+    input.
+    """
     from flowrt.analytics.output import WRITERS
 
     format = "json" if as_json else format
@@ -97,13 +113,10 @@ def _session(
 
     from flowrt.analytics.session import Session
     from flowrt.flow import Flow
+    from flowrt.spec.recorded import has_query_flow, query_spec
     from flowrt.spec.schema import SqlOptions
-    from flowrt.store.manifest import MANIFEST_FILE, Manifest
-    from flowrt.store.succession import current
 
-    built = (workspace / MANIFEST_FILE).exists() and Manifest.read(current(workspace)).flow
-    has_flow = flow or (built and Path(built).with_name("query.yml").is_file())
-    spec = query_spec(flow, workspace, variables) if has_flow else None
+    spec = query_spec(flow, workspace, variables) if flow or has_query_flow(workspace) else None
     try:
         options = SqlOptions.model_validate((spec.sql.model_dump() if spec else {}) | given)
     except ValidationError as error:
@@ -137,4 +150,4 @@ def _show(reader: "pa.RecordBatchReader") -> None:
     )
     screen.print(shown)
     if count > _MAX_SHOWN:
-        click.echo(f"only the first {_MAX_SHOWN} rows; --format csv gives all", err=True)
+        note(f"note: these are the first {_MAX_SHOWN:,} rows; --format csv gives all")

@@ -11,9 +11,10 @@ export function element(name, properties = {}, ...children) {
   return made;
 }
 
-/** The server's messages quote names in backticks. */
+/** The server's messages begin in lower case, and quote names in backticks. */
 export function notice(title, message, ...more) {
-  const parts = message.split("`").map((part, n) => (n % 2 ? element("code", {}, part) : part));
+  const sentence = message.replace(/^[a-z]/, (first) => first.toUpperCase());
+  const parts = sentence.split("`").map((part, n) => (n % 2 ? element("code", {}, part) : part));
   return element("div.notice", {}, element("h2", {}, title), element("p", {}, parts), more);
 }
 

@@ -63,12 +63,13 @@ async function search(state, file, signal) {
   const query = file ? await dataUri(file) : state.like ? { id: state.like, collection: state.in } : state.q;
   const ask = async (options) => {
     const body = withFilter({ data: [query], retrieval: state.retrieval, ...options }, state.filter);
-    return (await call("/api/search", { body, signal })).search.docs[0];
+    const reply = await call("/api/search", { body, signal });
+    return { ...reply.search.docs[0], hints: reply.hints };
   };
   const [offset, size, started] = [Number(state.offset), Number(state.top_k), performance.now()];
   // A listing has no passages to show. One match more tells whether there is a next page.
   const fields = state.q.trim() ? SHOWN_FIELDS : [...SHOWN_FIELDS, "text"];
-  const { matches: found } = await ask({ offset, top_k: size + 1, fields });
+  const { matches: found, hints = [] } = await ask({ offset, top_k: size + 1, fields });
   const milliseconds = Math.round(performance.now() - started);
   const terms = termsOf(state.q);
   const cards = found.slice(0, size).map((match, n) =>
@@ -89,7 +90,7 @@ async function search(state, file, signal) {
   if (cards.length) {
     display(element("ol", {}, cards), `Results ${offset + 1}–${offset + cards.length} · ${milliseconds} ms`);
   } else {
-    display(notice(offset ? "No more matches" : "No matches", emptyHint(state)));
+    display(notice(offset ? "No more matches" : "No matches", emptyHint(state, hints)));
   }
   // The matches do not wait for their facets, and stay if those fail.
   const count = async (facets) => (await ask({ top_k: 1, fields: [], facets, facet_size: 8 })).facets;
@@ -116,7 +117,8 @@ function withFilter(request, filter) {
   return `${JSON.stringify(request).slice(0, -1)},"filter":${filter}}`;
 }
 
-function emptyHint(state) {
+function emptyHint(state, hints) {
+  if (hints.length) return hints.map(({ message }) => message).join(" ");
   if (Number(state.offset)) return "The results end before this page.";
   if (state.filter.trim()) return "Nothing that matches passes the filter. Loosen it, or clear it.";
   if (state.retrieval === "keyword") return "No document has these words. Hybrid also matches by meaning.";

@@ -2,8 +2,8 @@
 
 import pytest
 
-from flowrt.cli import bottleneck
 from flowrt.routing.lane import PodStats
+from flowrt.runtime import bottleneck
 from flowrt.runtime.index_run import Report
 from flowrt.spec.loader import load_spec
 
