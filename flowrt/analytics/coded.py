@@ -106,8 +106,9 @@ def coded(segment: Segment, field: Field) -> Coded:
     return Coded(dictionary, dense)
 
 
-def joined(parts: Sequence[Coded]) -> Coded:
+def joined(segments: Sequence[Segment], field: Field) -> Coded:
     """The documents of several segments, under one dictionary that is sorted and distinct."""
+    parts = [coded(segment, field) for segment in segments]
     values = pa.concat_arrays([each.dictionary for each in parts])
     places = pc.rank(values, tiebreaker="dense").to_numpy().astype(np.int64) - 1
     examples = np.empty(places[-1] + 1, np.int64)
@@ -134,6 +135,13 @@ def census_of(part: Slice) -> Census:
             several = bool((owners[1:] == owners[:-1]).any())
             census[path] = kinds | Kind.SEVERAL.value * several, len(owners)
     return census
+
+
+def marked(value: str | float) -> str:
+    if isinstance(value, str):
+        return f"s{value}"
+    is_whole = isinstance(value, float) and value.is_integer()
+    return ("b" if isinstance(value, bool) else "n") + json.dumps(int(value) if is_whole else value)
 
 
 def unmarked(text: str) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,10 @@ import pyarrow.compute as pc
 from datafusion import DataFrame
 from datafusion.catalog import SchemaProvider, Table
 
+from flowrt.analytics.datafusion_audit import UNWANTED_RULES, Audit
 from flowrt.analytics.datafusion_plans import ALL_ROWS, Grouping
-from flowrt.analytics.engine import READ_ONLY, Answer, Engine, LazyTable, Tables, quoted
-from flowrt.analytics.summary import magnitude
+from flowrt.analytics.engine import READ_ONLY, Answer, Engine, LazyTable, Tables
+from flowrt.analytics.fields import quoted
 
 
 class _MistranslatedError(Exception):
@@ -31,8 +31,6 @@ class _Schema(SchemaProvider):
     mistranslated = False
     # If set, columns go by their lower case, and this gathers their real names.
     spellings: dict[str, str] | None = None
-    # The lines of the running plan that aggregate, in lower case.
-    aggregating = ""
 
     def table_names(self) -> set[str]:
         return set()
@@ -51,7 +49,7 @@ class _Schema(SchemaProvider):
         return self._provided(self.tables.search([a.python_value().as_py() for a in arguments]))
 
     def _provided(self, table: LazyTable) -> Table:
-        table.checks, table.watch = [self._check], self._watched
+        table.checks = [self._check]
         if not self.shields and self.spellings is None:
             return Table(table)
         frame = self._context.read_table(table)
@@ -60,19 +58,6 @@ class _Schema(SchemaProvider):
             self.spellings |= {name.lower(): name for name in names}
             frame = frame.select(*(datafusion.col(quoted(n)).alias(n.lower()) for n in names))
         return Table(frame.limit(ALL_ROWS) if self.shields else frame)
-
-    def _watched(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """DataFusion's sum of integers wraps around in silence, so one that could is refused."""
-        totals: Counter[str] = Counter()
-        for batch in batches:
-            for name, values in zip(batch.schema.names, batch.columns):
-                call = rf"\bsum\((distinct )?(\w+\.)?{re.escape(name.lower())}\)"
-                if values.type == pa.int64() and re.search(call, self.aggregating):
-                    totals[name] += magnitude(values)
-                    if totals[name] > 2.0**63:
-                        wide = f"CAST({quoted(name)} AS DECIMAL(38, 0))"
-                        raise OverflowError(f"a sum may overflow 64 bits. Use sum({wide}).")
-            yield batch
 
     def _check(self, condition: pc.Expression) -> None:
         """DataFusion's translation to Arrow makes `NULL NOT IN (...)` true, and misplaces NaN."""
@@ -101,10 +86,14 @@ class DataFusionEngine(Engine):
         # A plan that only finishes the shards' groups is a plain chain, so one pass optimises it.
         one_pass = {"datafusion.optimizer.max_passes": "1"}
         as_spelled = {"datafusion.sql_parser.enable_ident_normalization": "false"}
-        self._finisher, *self._contexts = [
+        no_pass = {"datafusion.optimizer.max_passes": "0"}
+        joins = {"datafusion.optimizer.enable_physical_uncorrelated_scalar_subquery": "false"}
+        self._finisher, self._typer, self._joiner, *self._contexts = [
             datafusion.SessionContext(datafusion.SessionConfig(settings | more), runtime)
-            for more in (one_pass, {}, as_spelled)
+            for more in (one_pass, no_pass, joins, {}, as_spelled)
         ]
+        for rule in UNWANTED_RULES:
+            self._joiner.remove_optimizer_rule(rule)
         self._schema = _Schema(self._contexts[0])
         for context in self._contexts:
             context.catalog().register_schema("public", self._schema)
@@ -159,7 +148,6 @@ class DataFusionEngine(Engine):
         return frame
 
     def _reader(self, frame: DataFrame) -> pa.RecordBatchReader:
-        plan = frame.logical_plan().display_indent().lower()
-        self._schema.aggregating = "\n".join(re.findall(r"(?:aggregate|windowaggr): .*", plan))
+        Audit(self._contexts[0], self._typer, self._joiner).check(frame)
         batches = (batch.to_pyarrow() for batch in frame.execute_stream())
         return pa.RecordBatchReader.from_batches(frame.schema(), batches)

@@ -9,8 +9,9 @@ from datafusion import DataFrame, Expr, LogicalPlan, SessionContext, functions
 from datafusion.expr import SortExpr
 
 from flowrt.analytics import wire
-from flowrt.analytics.engine import LazyTable, Tables, quoted
-from flowrt.analytics.fields import Measure
+from flowrt.analytics.datafusion_expressions import ARITHMETIC, name_of
+from flowrt.analytics.engine import LazyTable, Tables
+from flowrt.analytics.fields import Measure, quoted
 from flowrt.analytics.summary import Order, Summary, Term
 
 ALL_ROWS = 1 << 62
@@ -41,10 +42,10 @@ class Grouping(NamedTuple):
         steps: list[Any] = []
         plan = frame.logical_plan()
         while len(inputs := plan.inputs()) == 1:
-            steps.insert(0, _variant(plan))
+            steps.insert(0, variant_of(plan))
             plan = inputs[0]
-        kinds = list(map(_kind, steps))
-        if "Aggregate" not in kinds or _kind(scan := _variant(plan)) != "TableScan":
+        kinds = list(map(kind_of, steps))
+        if "Aggregate" not in kinds or kind_of(scan := variant_of(plan)) != "TableScan":
             raise UnsuitedError
         at, table = kinds.index("Aggregate"), tables.named(scan.table_name())
         if table is None or not set(kinds[:at]) <= {"Filter", "SubqueryAlias"}:
@@ -58,7 +59,7 @@ class Grouping(NamedTuple):
 
     @property
     def conditions(self) -> list[Any]:
-        return [step.predicate() for step in self.before if _kind(step) == "Filter"]
+        return [step.predicate() for step in self.before if kind_of(step) == "Filter"]
 
     @property
     def measures(self) -> list[Measure]:
@@ -75,15 +76,15 @@ class Grouping(NamedTuple):
         summary = Summary(self.name, list(dict.fromkeys(keys)), self.measures, [])
         for step in self.after:
             is_whole = summary.limit is None and not summary.offset
-            if _kind(step) == "Projection":
+            if kind_of(step) == "Projection":
                 terms = {each.schema_name(): _term(each, terms) for each in step.projections()}
-            elif _kind(step) == "Sort" and is_whole and step.get_fetch_val() is None:
+            elif kind_of(step) == "Sort" and is_whole and step.get_fetch_val() is None:
                 order = [
                     Order(_term(each.expr(), terms), not each.ascending(), each.nulls_first())
                     for each in step.sort_exprs()
                 ]
                 summary = summary._replace(order=order)
-            elif _kind(step) == "Limit" and is_whole:
+            elif kind_of(step) == "Limit" and is_whole:
                 limit, offset = _window(step)
                 summary = summary._replace(limit=limit, offset=offset)
             else:
@@ -94,6 +95,9 @@ class Grouping(NamedTuple):
         """The conditions as DataFusion itself hands them to a table, if it keeps none back."""
         if not self.conditions:
             return None
+        if any(ARITHMETIC.search(name_of(each)) for each in self.conditions):
+            # It would be folded into a constant, which might wrap around unseen.
+            raise UnsuitedError
         seen: list[pc.Expression] = []
         table = self.table.with_measures([])
         table.checks = [*table.checks, seen.append]
@@ -107,7 +111,7 @@ class Grouping(NamedTuple):
     def _filtered(self, context: SessionContext, table: LazyTable) -> DataFrame:
         frame = context.read_table(table).alias(self.name)
         for step in self.before:
-            frame = _applied(step, frame)
+            frame = applied(step, frame)
         return frame
 
     def from_measures(self, context: SessionContext) -> DataFrame:
@@ -131,24 +135,24 @@ class Grouping(NamedTuple):
                 value = value.cast(types.field(first.name).type)
             frame = frame.with_column(name, value)
         for step in self.after:
-            frame = _applied(step, frame)
+            frame = applied(step, frame)
         return frame
 
 
-def _kind(step: Any) -> str:
+def kind_of(step: Any) -> str:
     return type(step).__name__
 
 
-def _variant(plan: LogicalPlan) -> Any:
+def variant_of(plan: LogicalPlan) -> Any:
     try:
         return plan.to_variant()
     except Exception:
         # Not every kind of step has a Python class.
-        raise UnsuitedError from None
+        return None
 
 
 def _mention(expressions: list[Any], names: tuple[str, ...]) -> bool:
-    return any(name in each.canonical_name() for each in expressions for name in names)
+    return any(name in name_of(each) for each in expressions for name in names)
 
 
 def _measures(call: Any, table: LazyTable) -> list[Measure]:
@@ -188,8 +192,8 @@ def _window(step: Any) -> tuple[int, int]:
     return window
 
 
-def _applied(step: Any, frame: DataFrame) -> DataFrame:
-    match _kind(step):
+def applied(step: Any, frame: DataFrame) -> DataFrame:
+    match kind_of(step):
         case "Projection":
             return frame.select(*map(Expr, step.projections()))
         case "Filter":

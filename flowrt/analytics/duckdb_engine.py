@@ -10,8 +10,8 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from flowrt.analytics.engine import READ_ONLY, Engine, LazyTable, Tables, quoted
-from flowrt.analytics.fields import Measure
+from flowrt.analytics.engine import READ_ONLY, Engine, LazyTable, Tables
+from flowrt.analytics.fields import Measure, quoted
 
 Node = dict[str, Any]
 

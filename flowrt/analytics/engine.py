@@ -20,10 +20,6 @@ Rows = Callable[[pa.Schema, list[Measure], pc.Expression | None], Iterator[pa.Re
 Answer: TypeAlias = pa.RecordBatchReader | tuple[Summary, pa.Schema]
 
 
-def quoted(name: str) -> str:
-    return '"{}"'.format(name.replace('"', '""'))
-
-
 class LazyTable(Dataset):  # type: ignore[misc]
     """Engines take it for an Arrow dataset, and so tell it which columns and rows they need.
 
@@ -39,8 +35,6 @@ class LazyTable(Dataset):  # type: ignore[misc]
         self._schema = pa.schema([*schema, *added]) if added else schema
         # They see each condition as the query is planned, and may raise.
         self.checks: Sequence[Callable[[pc.Expression], None]] = ()
-        # Each scan's batches pass through this.
-        self.watch: Callable[[Iterator[pa.RecordBatch]], Iterator[pa.RecordBatch]] = iter
 
     @property
     def schema(self) -> pa.Schema:
@@ -80,7 +74,7 @@ class LazyTable(Dataset):  # type: ignore[misc]
         sent = [*(n for n in names if n not in self._measures), *(m.name for m in measures)]
 
         def batches() -> Iterator[pa.RecordBatch]:
-            for batch in self.watch(self._rows(self._part(sent), measures, filter)):
+            for batch in self._rows(self._part(sent), measures, filter):
                 yield batch.select(names)
 
         return _Scanner(self._part(names), batches)

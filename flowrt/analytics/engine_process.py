@@ -47,13 +47,14 @@ class _Query:
 
     def report(self, answer: Answer) -> None:
         if isinstance(answer, tuple):
-            self.tell("summary", answer[0], wire.pack_schema(answer[1]))
+            self.tell("summary", answer[0], wire.pack_schema(wire.plain(answer[1])))
             return
-        schema = wire.without_dictionaries(answer.schema)
+        schema = wire.plain(answer.schema)
         self.tell("schema", wire.pack_schema(schema))
         for batch in filter(len, answer):
-            plain = batch if batch.schema.types == schema.types else batch.cast(schema)
-            self.tell("rows", wire.pack_batch(plain))
+            if batch.schema.types != schema.types:
+                batch = batch.rename_columns(schema.names).cast(schema)
+            self.tell("rows", wire.pack_batch(batch))
 
     def end(self, error: str | None) -> None:
         with self._lock:

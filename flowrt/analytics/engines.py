@@ -16,13 +16,8 @@ import psutil
 from flowrt import codec, extras
 from flowrt.errors import FlowrtError, RunError, UsageError
 from flowrt.runtime.cores import usable_cores
-from flowrt.spec.schema import SqlOptions
+from flowrt.spec.schema import SQL_ENGINES, SqlOptions
 
-# By name: the class, and the extra that installs its library.
-ENGINES = {
-    "datafusion": ("flowrt.analytics.datafusion_engine:DataFusionEngine", "sql"),
-    "duckdb": ("flowrt.analytics.duckdb_engine:DuckDBEngine", "duckdb"),
-}
 # What an engine's process may hold beyond `memory`: its code, and batches on their way.
 MEMORY_SLACK = 384 << 20
 _WATCH_SECONDS = 0.02
@@ -44,7 +39,7 @@ class MissingEngineError(UsageError):
 
 class EngineProcess:
     def __init__(self, options: SqlOptions) -> None:
-        cls, extra = ENGINES[options.engine]
+        cls, extra = SQL_ENGINES[options.engine]
         if importlib.util.find_spec(options.engine) is None:
             raise MissingEngineError(f"SQL {extras.needs(extra)}")
         self.memory = int(options.memory)
@@ -166,5 +161,5 @@ class Engines:
 def too_large(memory: int) -> str:
     return (
         f"the query needs more than its {memory >> 20} MiB of memory, in a step that cannot spill "
-        "to disk. Raise `memory`, or select less."
+        "to disk. Raise `memory`, or select less. A large join spills only with the engine duckdb."
     )

@@ -1,12 +1,14 @@
 """Facets: for some tags, the commonest values among a search's matches. They need no engine."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from flowrt.analytics.coded import unmarked
+from flowrt import filters
+from flowrt.analytics.coded import marked, unmarked
 from flowrt.analytics.fields import Field, Measure
 from flowrt.analytics.limits import MAX_FACET_SIZE, MAX_FACETS
 from flowrt.analytics.shards import Shards
@@ -16,16 +18,10 @@ from flowrt.document import Document
 from flowrt.errors import UsageError
 from flowrt.query import FUSION_DEPTH, MAX_NAME, Query
 
-_COUNT = Measure("count")
-_VALUE = "value"
-_TABLE = pa.schema({_VALUE: pa.string()})
-
-# Gives a query's matches as of a commit that the caller has pinned.
-Searcher = Callable[[Document, Query, int], list[Document]]
 Facets = dict[str, list[dict[str, Any]]]
 
 
-def _check(tags: Sequence[str], size: int) -> None:
+def check(tags: Sequence[str], size: int) -> None:
     names = isinstance(tags, list | tuple) and len(tags) <= MAX_FACETS
     if not names or not all(isinstance(tag, str) and 0 < len(tag) <= MAX_NAME for tag in tags):
         raise UsageError(f"`facets` must be a list of at most {MAX_FACETS} names of tags")
@@ -33,32 +29,45 @@ def _check(tags: Sequence[str], size: int) -> None:
         raise UsageError(f"`facet_size` must be a whole number from 1 to {MAX_FACET_SIZE}")
 
 
-def count_facets(
-    shards: Shards,
-    search: Searcher,
-    doc: Document,
-    query: Query,
-    commit: int,
-    tags: Sequence[str],
-    size: int,
+def best_of(doc: Document, query: Query) -> Query | None:
+    """By meaning every document matches, so only the matches of this search count, if any."""
+    by_words = query.retrieval == "keyword" and doc.has_text and query.min_score is None
+    if by_words or query.lists(doc):
+        return None
+    return dataclasses.replace(query, top_k=FUSION_DEPTH, offset=0, sort=None, fields=None)
+
+
+def among(matches: Sequence[Document], tags: Sequence[str], size: int) -> Facets:
+    values = [filters.flatten(match.tags) for match in matches]
+
+    def commonest(tag: str) -> list[dict[str, Any]]:
+        counts = Counter(text for each in values for text in set(map(marked, each.get(tag, ()))))
+        return _listed(sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))[:size])
+
+    return {tag: commonest(tag) for tag in tags}
+
+
+def among_all(
+    shards: Shards, doc: Document, query: Query, commit: int, tags: Sequence[str], size: int
 ) -> Facets:
-    """By meaning every document matches, so such a search counts only its best ones."""
-    _check(tags, size)
-    filters = [each for each in (query.filter, query.scope) if each]
-    ask = Ask(commit, filters, query.collection)
-    if query.retrieval == "keyword" and doc.has_text and query.min_score is None:
-        ask = ask._replace(words=doc.text)
-    elif not query.lists(doc):
-        best = dataclasses.replace(query, top_k=FUSION_DEPTH, offset=0, sort=None, fields=[])
-        matches = search(doc, best, commit)
-        ask = ask._replace(hits=[(each.version, each.score) for each in matches])
-    return {tag: _commonest(shards, ask, tag, size) for tag in tags}
+    """For a keyword search or a listing, whose matches the shards can tell by themselves."""
+    count, selection = Measure("count"), [each for each in (query.filter, query.scope) if each]
+    order = [Order([count.name], descending=True)]
+    summary = Summary("", ["value"], [count], [["value"], [count.name]], order, limit=size)
+    ask = Ask(commit, selection, query.collection, doc.text if doc.has_text else None)
+
+    def commonest(tag: str) -> list[dict[str, Any]]:
+        of_tag = ask._replace(fields=[Field("value", "marked", tag, is_list=True)])
+        columns = summary.computed(
+            lambda keys, measures, _: shards.pages(
+                of_tag._replace(columns=keys, measures=measures)
+            ),
+            pa.schema({"value": pa.string()}),
+        )
+        return _listed(zip(*(each.to_pylist() for each in columns)))
+
+    return {tag: commonest(tag) for tag in tags}
 
 
-def _commonest(shards: Shards, ask: Ask, tag: str, size: int) -> list[dict[str, Any]]:
-    field = Field(_VALUE, "marked", tag, is_list=True)
-    ask = ask._replace(fields=[field], columns=[field.name], measures=[_COUNT], by_element=True)
-    order = [Order([_COUNT.name], descending=True)]
-    summary = Summary("", [_VALUE], [_COUNT], [[_VALUE], [_COUNT.name]], order, limit=size)
-    values, counts = (each.to_pylist() for each in summary.finish(shards.pages(ask), _TABLE))
-    return [{"value": unmarked(value), "count": count} for value, count in zip(values, counts)]
+def _listed(counts: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
+    return [{"value": unmarked(text), "count": count} for text, count in counts]

@@ -16,7 +16,7 @@ _TYPES = {
     "date": pa.date32(),
     "timestamp": pa.timestamp("us"),
     "text": pa.string(),
-    # Text whose first character tells a string from a number or a boolean.
+    # A facet's value: text whose first character tells a string from a number or a boolean.
     "marked": pa.string(),
 }
 
@@ -64,10 +64,15 @@ class Field(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """One group's share of an aggregate. `total` is a sum of floats; no column counts rows."""
+    """One group's share of an aggregate. `total` is a sum of floats; no column counts rows.
+
+    `cutoff` lets a page leave out groups whose count is far below that of its `top` commonest.
+    Its value, the same in each row of the page, is the highest count that may be left out.
+    """
 
     operation: str
     column: str = ""
+    top: int = 0
 
     @property
     def name(self) -> str:
@@ -79,7 +84,9 @@ class Measure(NamedTuple):
         return self.operation if self.operation in ("min", "max") else "sum"
 
     def arrow(self, schema: pa.Schema) -> pa.Field:
-        kind = {"count": pa.int64(), "total": pa.float64()}.get(self.operation)
+        kind = {"count": pa.int64(), "cutoff": pa.int64(), "total": pa.float64()}.get(
+            self.operation
+        )
         return pa.field(self.name, kind or schema.field(self.column).type)
 
 
@@ -94,6 +101,10 @@ BUILT_IN = {
     "chunks": (*KEY, CHUNK_NUMBER, *OF_CHUNK),
     "hits": (*OF_HIT, *KEY, *OF_DOCUMENT),
 }
+
+
+def quoted(name: str) -> str:
+    return '"{}"'.format(name.replace('"', '""'))
 
 
 def combined(parts: Iterable[Mapping[str, Sequence[int]]]) -> Census:

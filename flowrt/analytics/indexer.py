@@ -8,8 +8,6 @@ from flowrt import codec
 from flowrt.document import Document
 from flowrt.store.indexer import Indexer
 from flowrt.store.manifest import Manifest
-from flowrt.store.shard import Shard
-from flowrt.store.workspace import shard_folders
 
 if TYPE_CHECKING:
     from flowrt.analytics.shard_reader import ShardReader
@@ -32,14 +30,13 @@ class TableIndexer(Indexer):
 
     @cached_property
     def _reader(self) -> "ShardReader":
-        from flowrt.analytics.shard_reader import ShardReader
+        from flowrt.analytics.shard_reader import ShardReader, first_store, open_shards
 
         workspace, documents = self.context.workspace, [self.shard]
         if self.holds != "documents":
-            stores = Manifest.read(workspace).stores.items()
-            keepers = [(name, store) for name, store in stores if store.holds == "documents"]
-            folders = shard_folders(workspace, *keepers[0]) if keepers else []
-            documents = [self._opened.enter_context(contextlib.closing(Shard(f))) for f in folders]
+            manifest = Manifest.read(workspace)
+            keeper = first_store(manifest, "documents")
+            documents = open_shards(workspace, manifest, keeper, self._opened)
         return ShardReader(self.shard, self.views.at, documents, getattr(self, "analyzer", None))
 
     def close(self) -> None:

@@ -22,6 +22,10 @@ class Kept(Generic[T]):
                 self._entries.move_to_end(key)
             return self._entries.get(key)
 
+    def get_or_make(self, key: Hashable, make: Callable[[], T]) -> T:
+        found = self.get(key)
+        return self.put(key, make()) if found is None else found
+
     def put(self, key: Hashable, value: T) -> T:
         with self._lock:
             if key in self._entries:

@@ -1,7 +1,10 @@
 """A shard's side of SQL and facets: it answers each Ask with one bounded page."""
 
+import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,11 +20,13 @@ from flowrt.analytics.kept import Kept
 from flowrt.analytics.wire import Ask
 from flowrt.store import keyword
 from flowrt.store.arrays import ranges
+from flowrt.store.manifest import Manifest
 from flowrt.store.segment import Segment
 from flowrt.store.shard import Shard, chunk_range
 from flowrt.store.terms import Analyzer
 from flowrt.store.timeline import Mask, Numbers
 from flowrt.store.view import Slice, View, narrowed
+from flowrt.store.workspace import shard_folders
 
 # A page of rows ends once it has this much text.
 PAGE_BYTES = 2 << 20
@@ -35,6 +40,17 @@ _AT_ONCE = 256
 
 _CHUNK_CELLS = dict(zip(OF_CHUNK, ("id", "text", "tags")))
 _JSON = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
+
+
+def first_store(manifest: Manifest, holds: str) -> str | None:
+    return next((name for name, store in manifest.stores.items() if store.holds == holds), None)
+
+
+def open_shards(
+    workspace: Path, manifest: Manifest, store: str | None, stack: contextlib.ExitStack
+) -> list[Shard]:
+    folders = shard_folders(workspace, store, manifest.stores[store]) if store else []
+    return [stack.enter_context(contextlib.closing(Shard(each))) for each in folders]
 
 
 class ShardReader:
@@ -67,13 +83,7 @@ class ShardReader:
 
     def _census(self, part: Slice) -> Census:
         key = _name(part.segment), xxhash.xxh3_128_digest(part.mask.data)
-        return self._censuses.get(key) or self._censuses.put(key, census_of(part))
-
-    def _coded(self, segments: Sequence[Segment], field: Field) -> Coded:
-        key = field, _name(*segments)
-        return self._columns.get(key) or self._columns.put(
-            key, joined([coded(segment, field) for segment in segments])
-        )
+        return self._censuses.get_or_make(key, lambda: census_of(part))
 
     def _mask(self, ask: Ask, part: Slice) -> Mask:
         """The documents that the index selects."""
@@ -91,13 +101,15 @@ class ShardReader:
         return mask & (segment.positions > ask.after) if segment.first <= ask.after else mask
 
     def _groups(self, ask: Ask, view: View) -> tuple[pa.RecordBatch, int] | None:
-        keys = [field for field in ask.fields if field.name in ask.columns]
-        if _text_bytes(view[0].segment, keys) > 2 * PAGE_BYTES and not ask.by_element:
+        key = ask.commit, ask.after, *ask.fields, *ask.columns
+        if not (block := view[: self._blocks.get_or_make(key, lambda: _fitting(view, ask))]):
             return None
-        key = ask.commit, ask.after, *ask.fields
-        block = view[: self._blocks.get(key) or self._blocks.put(key, _fitting(view, ask.fields))]
         segments = [part.segment for part in block]
-        columns = {field.name: self._coded(segments, field) for field in ask.fields}
+        name = _name(*segments)
+        columns = {
+            field.name: self._columns.get_or_make((field, name), partial(joined, segments, field))
+            for field in ask.fields
+        }
         if not groups.can_group(columns, ask.columns, ask.measures):
             return None
         mask = np.concatenate([self._mask(ask, part) for part in block])
@@ -197,9 +209,12 @@ def _name(*segments: Segment) -> tuple[tuple[int, int, int], ...]:
     return tuple([(each.first, each.last, len(each.versions)) for each in segments])
 
 
-def _fitting(view: View, fields: Sequence[Field]) -> int:
-    """How many segments make one page of groups."""
-    sizes = accumulate(len(p.mask) + _text_bytes(p.segment, fields) // 4 for p in view)
+def _fitting(view: View, ask: Ask) -> int:
+    """How many segments make one page of groups. None do if the keys of one would not fit."""
+    keys = [each for each in ask.fields if each.name in ask.columns and not each.is_list]
+    if _text_bytes(view[0].segment, keys) > 2 * PAGE_BYTES:
+        return 0
+    sizes = accumulate(len(p.mask) + _text_bytes(p.segment, ask.fields) // 4 for p in view)
     return max(1, len(list(takewhile(lambda size: size < BLOCK_SIZE, sizes))))
 
 
@@ -218,7 +233,8 @@ def _is_coded(field: Field) -> bool:
 
 
 def _is_groupable(ask: Ask) -> bool:
-    plain = all(_is_coded(field) and (ask.by_element or not field.is_list) for field in ask.fields)
+    # A facet counts each element of a list, where SQL would group by the whole list.
+    plain = all(_is_coded(f) and (f.type == "marked" or not f.is_list) for f in ask.fields)
     return bool(ask.measures) and plain and not ask.chunks
 
 

@@ -3,13 +3,12 @@
 import contextlib
 import tempfile
 import threading
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +16,9 @@ import pyarrow as pa
 from flowrt import codec
 from flowrt.analytics.fields import BUILT_IN, Field, combined, fields_of
 from flowrt.analytics.kept import Kept
-from flowrt.analytics.shard_reader import ShardReader
+from flowrt.analytics.shard_reader import ShardReader, first_store, open_shards
 from flowrt.analytics.wire import Ask
 from flowrt.batch import Batch
-from flowrt.document import Document
 from flowrt.errors import RunError, UsageError
 from flowrt.routing.plan import Plan, Pool, Stage
 from flowrt.routing.request import Request
@@ -37,32 +35,32 @@ from flowrt.store.spool import Scratch
 from flowrt.store.terms import Analyzer
 from flowrt.store.timeline import ReadPoints, Timeline
 from flowrt.store.view import Slice, Views
-from flowrt.store.workspace import shard_folders
 
 # A scan has one page under way from each of this many shards.
 CREDITS = 8
 _CACHED_COLUMNS = 1 << 16
 
-Pending = Callable[[], Sequence[Any]]
+# A page, and where the next one starts.
+Answer = Sequence[Any]
+# Asks one shard. Calling the result waits for its answer.
+Send = Callable[[Ask], Callable[[], Answer]]
 Columns = tuple[list[Field], pa.Schema]
-
-
-def first_store(manifest: Manifest, *kinds: str) -> str | None:
-    found = (name for kind in kinds for name, s in manifest.stores.items() if s.holds == kind)
-    return next(found, None)
 
 
 def leading_store(manifest: Manifest) -> str:
     """The store whose tags the filters of a search see, so that SQL sees the same."""
-    if name := first_store(manifest, "chunks", "documents"):
+    if name := first_store(manifest, "chunks") or first_store(manifest, "documents"):
         return name
     raise UsageError(f"the flow {manifest.flow} has no indexer, so there is nothing to query")
 
 
-class Shards(contextlib.ExitStack, ABC):
-    def __init__(self, count: int, points: ReadPoints | None) -> None:
+class Shards(contextlib.ExitStack):
+    """One of the `open_` methods says where they are."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self._count, self._points = count, points
+        self._senders: list[Send] = []
+        self._points: ReadPoints | None = None
         self._columns: Kept[Columns] = Kept(_CACHED_COLUMNS, lambda found: len(found[0]) + 100)
         self._lock, self._pin_lock, self._is_closed = threading.Lock(), threading.Lock(), False
         self.callback(self._close_points)
@@ -87,113 +85,110 @@ class Shards(contextlib.ExitStack, ABC):
                 if self._points and not self._is_closed:
                     self._points.release(commit)
 
-    @abstractmethod
-    def _send(self, shard: int, ask: Ask) -> Pending:
-        """Calling the result waits for the answer."""
-
     def pages(self, ask: Ask) -> Iterator[Any]:
         """A shard is asked for its next page only as its last one is taken. One may be empty."""
-        idle = deque(range(self._count))
-        pending: deque[tuple[int, Pending]] = deque()
+        idle = deque(self._senders)
+        pending: deque[tuple[Send, Callable[[], Answer]]] = deque()
         while idle or pending:
             while idle and len(pending) < CREDITS:
-                pending.append((idle[0], self._send(idle.popleft(), ask)))
-            shard, answer = pending.popleft()
+                pending.append((idle[0], idle.popleft()(ask)))
+            send, answer = pending.popleft()
             page, after = answer()
             if after is not None:
-                pending.append((shard, self._send(shard, ask._replace(after=after))))
+                pending.append((send, send(ask._replace(after=after))))
             yield page
 
     def columns(self, kind: str, ask: Ask) -> Columns:
         """Those of a table of BUILT_IN, for the documents that pass the filters."""
-        key = codec.dumps([kind, ask.commit, ask.filters])
-        if found := self._columns.get(key):
-            return found
-        census = combined(self.pages(Ask(ask.commit, ask.filters, census=True)))
-        fields = fields_of(BUILT_IN[kind], census)
-        return self._columns.put(key, (fields, pa.schema([field.arrow for field in fields])))
 
+        def by_census() -> Columns:
+            census = combined(self.pages(Ask(ask.commit, ask.filters, census=True)))
+            fields = fields_of(BUILT_IN[kind], census)
+            return fields, pa.schema([field.arrow for field in fields])
 
-class WorkerShards(Shards):
-    def __init__(self, gateway: Gateway, pool: Pool, workspace: Path) -> None:
-        super().__init__(pool.shards, ReadPoints(workspace))
-        self._gateway, name = gateway, pool.name
-        stages = (Stage(name, (0,), name, "tabulate", n, counted=False) for n in range(pool.shards))
-        self._plans = [Plan((Stage(GATEWAY), stage), returns=True) for stage in stages]
+        return self._columns.get_or_make(codec.dumps([kind, ask.commit, ask.filters]), by_census)
 
-    def _send(self, shard: int, ask: Ask) -> Pending:
-        done: SimpleQueue[Request] = SimpleQueue()
-        batch = Batch.of([Document(blob=codec.dumps(ask))])
-        self._gateway.submit(Request(self._plans[shard], batch, done.put))
+    def open_workers(self, workspace: Path, gateway: Gateway, pool: Pool) -> None:
+        self._points = ReadPoints(workspace)
+        for shard in range(pool.shards):
+            stage = Stage(pool.name, (0,), pool.name, "tabulate", shard, counted=False)
+            plan = Plan((Stage(GATEWAY), stage), returns=True)
+            self._senders.append(partial(_ask_worker, gateway, plan))
 
-        def answer() -> Any:
-            # The gateway finishes every request: by reply, by deadline or with its own error.
-            request = done.get()
-            if request.error:
-                raise request.error
-            for outcome in request.outcomes.values():
-                raise RunError(f"shard {shard} of {outcome.pod} cannot be read: {outcome.reason}")
-            return codec.loads(request.gathered(1).column("blob")[0])
+    def open_files(self, workspace: Path) -> None:
+        self._points = ReadPoints(workspace)
+        self._read_here(_readers_of(workspace, self))
 
-        return answer
+    def open_snapshot(self, address: str, alive: Callable[[], None]) -> None:
+        """Its records, less their vectors and media, are copied into a temporary shard."""
+        from flowrt.snapshots.archive import Snapshot
 
+        snapshot = Snapshot(address)
+        name = leading_store(snapshot.manifest)
+        keeper = first_store(snapshot.manifest, "documents")
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="flowrt-sql-")))
+        shards = {}
+        for number, store in enumerate({name, keeper or name}):
+            Shard.create(place := folder / str(number))
+            shards[store] = self.enter_context(contextlib.closing(Shard(place, write=True)))
+        for part in snapshot.slices(list(shards)):
+            alive()
+            for store, shard in shards.items():
+                shard.add(list(map(_without_media, part.records[store])))
+        view, documents = list(_whole(shards[name], alive)), [shards[keeper]] if keeper else []
+        self._read_here([ShardReader(shards[name], lambda commit: view, documents).answer])
 
-class FileShards(Shards):
-    """Reads in this process."""
-
-    _readers: Sequence["ShardReader | _FarReader"]
-
-    def _send(self, shard: int, ask: Ask) -> Pending:
-        def answer() -> Any:
+    def _read_here(self, readers: Sequence[Callable[[Ask], Answer]]) -> None:
+        def answer(read: Callable[[Ask], Answer], ask: Ask) -> Answer:
             with self._lock:
-                return self._readers[shard].answer(ask)
+                return read(ask)
 
-        return answer
-
-
-class WorkspaceShards(FileShards):
-    def __init__(self, workspace: Path) -> None:
-        manifest = Manifest.read(workspace)
-        super().__init__(manifest.stores[leading_store(manifest)].shards, ReadPoints(workspace))
-        self._readers = _readers_of(workspace, self)
+        self._senders = [partial(partial, answer, read) for read in readers]
 
 
-def _readers_of(workspace: Path, stack: contextlib.ExitStack) -> list["ShardReader | _FarReader"]:
+def _ask_worker(gateway: Gateway, plan: Plan, ask: Ask) -> Callable[[], Answer]:
+    done: SimpleQueue[Request] = SimpleQueue()
+    gateway.submit(Request(plan, Batch.of_columns(1, {"blob": [codec.dumps(ask)]}), done.put))
+
+    def answer() -> Any:
+        # The gateway finishes every request: by reply, by deadline or with its own error.
+        request = done.get()
+        if request.error:
+            raise request.error
+        for outcome in request.outcomes.values():
+            shard = plan.stages[1].shard
+            raise RunError(f"shard {shard} of {outcome.pod} cannot be read: {outcome.reason}")
+        return codec.loads(request.gathered(1).column("blob")[0])
+
+    return answer
+
+
+def _readers_of(workspace: Path, stack: contextlib.ExitStack) -> list[Callable[[Ask], Answer]]:
     manifest = Manifest.read(workspace)
-    name = leading_store(manifest)
+    name, keeper = leading_store(manifest), first_store(manifest, "documents")
     timeline = stack.enter_context(contextlib.closing(Timeline(workspace)))
-
-    @cache
-    def opened(store: str | None) -> list[Shard]:
-        folders = shard_folders(workspace, store, manifest.stores[store]) if store else []
-        return [stack.enter_context(contextlib.closing(Shard(each))) for each in folders]
-
-    documents = opened(first_store(manifest, "documents"))
+    shards = open_shards(workspace, manifest, name, stack)
+    documents = shards if keeper == name else open_shards(workspace, manifest, keeper, stack)
     language = manifest.stores[name].identity.get("language")
     analyzer = Analyzer(language) if language else None
     return [
-        _FarReader(each.folder, number)
+        partial(_ask_its_host, each.folder, number)
         if is_elsewhere(each.folder)
-        else ShardReader(each, Views(each, timeline).at, documents, analyzer)
-        for number, each in enumerate(opened(name))
+        else ShardReader(each, Views(each, timeline).at, documents, analyzer).answer
+        for number, each in enumerate(shards)
     ]
 
 
-class _FarReader(NamedTuple):
+def _ask_its_host(folder: Path, number: int, ask: Ask) -> Any:
     """A pinned shard answers on its own host, where its indexes are."""
-
-    folder: Path
-    number: int
-
-    def answer(self, ask: Ask) -> Any:
-        return _answer(self.folder, self.number, codec.dumps(ask))
+    return _answer(folder, number, codec.dumps(ask))
 
 
 _node_lock = threading.Lock()
 
 
 @cache
-def _readers_on_node(workspace: Path) -> list[ShardReader | _FarReader]:
+def _readers_on_node(workspace: Path) -> list[Callable[[Ask], Answer]]:
     # A keeper ends with the process that it serves.
     return _readers_of(workspace, contextlib.ExitStack())
 
@@ -201,34 +196,7 @@ def _readers_on_node(workspace: Path) -> list[ShardReader | _FarReader]:
 @at_its_host
 def _answer(folder: Path, number: int, ask: bytes) -> Any:
     with _node_lock:
-        return _readers_on_node(folder.parent)[number].answer(Ask.unpacked(ask))
-
-
-class SnapshotShards(FileShards):
-    """A snapshot's records, less their vectors and media, in a temporary shard."""
-
-    def __init__(self, address: str, alive: Callable[[], None]) -> None:
-        from flowrt.snapshots.archive import Snapshot
-
-        super().__init__(1, None)
-        snapshot = Snapshot(address)
-        name = leading_store(snapshot.manifest)
-        keeper = first_store(snapshot.manifest, "documents")
-        with contextlib.ExitStack() as opened:
-            folder = Path(opened.enter_context(tempfile.TemporaryDirectory(prefix="flowrt-sql-")))
-            shards = {}
-            for number, store in enumerate({name, keeper or name}):
-                Shard.create(folder / str(number))
-                shard = Shard(folder / str(number), write=True)
-                shards[store] = opened.enter_context(contextlib.closing(shard))
-            for part in snapshot.slices(list(shards)):
-                alive()
-                for store, shard in shards.items():
-                    shard.add(list(map(_without_media, part.records[store])))
-            view = list(_whole(shards[name], alive))
-            documents = [shards[keeper]] if keeper else []
-            self._readers = [ShardReader(shards[name], lambda commit: view, documents)]
-            self.push(opened.pop_all())
+        return _readers_on_node(folder.parent)[number](Ask.unpacked(ask))
 
 
 def _without_media(record: Record) -> Record:

@@ -1,7 +1,7 @@
 """The coordinator's end of a plain grouping: it merges the shards' groups, and keeps the best."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,6 +16,8 @@ _MERGE_BYTES = 8 << 20
 
 # The name of a key or a measure, or the names of two measures whose quotient is meant.
 Term = Sequence[str]
+# From keys, measures and a condition to pages that hold the keys and then the measures.
+Scan = Callable[[Sequence[str], Sequence[Measure], bytes | None], Iterable[bytes]]
 
 
 class NeedsEngineError(Exception):
@@ -46,65 +48,47 @@ class Summary(NamedTuple):
         measures, order = [Measure(*m) for m in found.measures], [Order(*o) for o in found.order]
         return found._replace(measures=measures, order=order)
 
-    def finish(
-        self, pages: Iterable[bytes], table: pa.Schema, max_bytes: float = math.inf
-    ) -> list[pa.Array]:
-        """The outputs, from pages that hold the keys and then the measures.
+    def computed(self, scan: Scan, table: pa.Schema, max_bytes: float = math.inf) -> list[pa.Array]:
+        """The outputs. Shards leave out their rare groups, and are asked again if those matter."""
+        for measures in ([*self.measures, *self._cutoff()], self.measures):
+            schema = pa.schema([*map(table.field, self.keys), *(m.arrow(table) for m in measures)])
+            batches, size, merge_at, cutoffs = [], 0, _MERGE_BYTES, 0
+            for page in filter(None, scan(self.keys, measures, self.where)):
+                batches.append(wire.unpack_batch(page, schema))
+                cutoffs += batches[-1].columns[-1][0].as_py() if measures[-1].top else 0
+                if (size := size + len(page)) > min(merge_at, max_bytes):
+                    merged = self._merged(pa.Table.from_batches(batches), measures)
+                    if (size := merged.nbytes) > max_bytes / 2:
+                        raise NeedsEngineError
+                    batches, merge_at = merged.to_batches(), max(merge_at, 2 * size)
+            groups = self._merged(pa.Table.from_batches(batches, schema), measures)
+            if not cutoffs or _has_the_commonest(groups, measures[-1], cutoffs):
+                break
+        best = self._best(groups)
+        return [_values(best, term).combine_chunks() for term in self.outputs]
 
-        A page is either groups in the order of their keys, with null last, or single rows.
-        """
-        fields = [*map(table.field, self.keys), *(each.arrow(table) for each in self.measures)]
-        schema = pa.schema(fields)
-        batches, size, merge_at = [], 0, _MERGE_BYTES
-        for page in filter(None, pages):
-            batches.append(wire.unpack_batch(page, schema))
-            if (size := size + len(page)) > min(merge_at, max_bytes):
-                merged = self._merged(pa.Table.from_batches(batches, schema))
-                if (size := merged.nbytes) > max_bytes / 2:
-                    raise NeedsEngineError
-                order = [(key, "ascending") for key in self.keys]
-                batches = (merged.sort_by(order) if order else merged).to_batches()
-                merge_at = max(merge_at, 2 * size)
-        groups = self._best(self._merged(pa.Table.from_batches(self._contenders(batches), schema)))
-        return [_values(groups, term).combine_chunks() for term in self.outputs]
-
-    def _contenders(self, batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
-        """Under "the commonest N", leave out groups that cannot be among them.
-
-        The Nth count of any batch is a bar. To reach it, a group needs its part in some batch.
-        """
+    def _cutoff(self) -> list[Measure]:
+        """One, if the query asks for the groups with the highest count."""
         first = self.order[0] if self.order else Order([])
-        is_count = [*first.term] in ([m.name] for m in self.measures if m.operation == "count")
-        if not (is_count and first.descending and self.limit and len(self.keys) == 1):
-            return batches
-        counts = [batch[first.term[0]].to_numpy() for batch in batches]
-        end = self.offset + self.limit
-        bar = max((np.partition(c, -end)[-end] for c in counts if len(c) >= end), default=0)
-        # A batch of ones may be single rows, in no order.
-        if bar <= len(counts) or any(each.max(initial=0) < 2 for each in counts):
-            return batches
-        part = -(-bar // len(counts))
-        keys = pa.concat_arrays(
-            [b.column(0).take(np.flatnonzero(c >= part)) for b, c in zip(batches, counts)]
-        )
-        kept = []
-        for batch in batches:
-            # A key that is absent brings in its neighbour, which stays below the bar.
-            places = pc.search_sorted(batch.column(0), keys).fill_null(len(batch)).to_numpy()
-            kept.append(batch.take(np.unique(np.minimum(places, len(batch) - 1))))
-        return kept
+        if not (first.descending and self.keys and self.limit):
+            return []
+        counts = (m for m in self.measures if m.operation == "count" and [m.name] == [*first.term])
+        return [Measure("cutoff", each.column, self.offset + self.limit) for each in counts]
 
-    def _merged(self, groups: pa.Table) -> pa.Table:
+    def _merged(self, groups: pa.Table, measures: Sequence[Measure]) -> pa.Table:
         calls = []
-        for measure in self.measures:
-            operation, name = measure.operation, measure.name
-            if operation in ("sum", "total"):
-                most = 2.0**62 if pa.types.is_integer(groups[name].type) else math.inf
-                if not magnitude(groups[name]) < most:
+        for measure in measures:
+            if measure.operation in ("sum", "total"):
+                shares = groups[measure.name]
+                most = 2.0**62 if pa.types.is_integer(shares.type) else math.inf
+                if (
+                    not pc.sum(pc.abs(shares.cast("double", safe=False)), min_count=0).as_py()
+                    < most
+                ):
                     raise NeedsEngineError
             # The count of no rows is 0, and their sum is null.
-            options = pc.ScalarAggregateOptions(min_count=int(operation != "count"))
-            calls.append((name, measure.merged_by, options))
+            options = pc.ScalarAggregateOptions(min_count=int(measure.operation != "count"))
+            calls.append((measure.name, measure.merged_by, options))
         merged = groups.group_by(self.keys, use_threads=False).aggregate(calls)
         return merged.rename_columns(groups.schema.names)
 
@@ -129,6 +113,13 @@ def _values(groups: pa.Table, term: Term) -> pa.ChunkedArray:
     return pc.divide(*map(groups.column, term)) if len(term) > 1 else groups[term[0]]
 
 
-def magnitude(numbers: pa.Array | pa.ChunkedArray) -> Any:
-    """No sum of some of them is larger."""
-    return pc.sum(pc.abs(numbers.cast(pa.float64(), safe=False)), min_count=0).as_py()
+def _has_the_commonest(groups: pa.Table, cutoff: Measure, cutoffs: int) -> bool:
+    """A group's count lacks at most the cutoffs of the pages that left it out.
+
+    The leaders are certain if no group that lacks anything, seen or unseen, could reach them.
+    """
+    counts = groups[Measure("count", cutoff.column).name].to_numpy()
+    lacking = cutoffs - groups[cutoff.name].to_numpy()
+    # A page has a cutoff only if it sends this many groups.
+    bar = np.partition(counts, -cutoff.top)[-cutoff.top]
+    return bool((counts + lacking).max(initial=cutoffs, where=lacking > 0) < bar)

@@ -4,7 +4,6 @@ import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import pyarrow as pa
 
@@ -18,33 +17,31 @@ _SUFFIXES = ".parquet", ".csv", ".tsv"
 _FILE_ROWS = 16_384
 
 
-class Table(Protocol):
-    schema: pa.Schema
-    # Whether it takes measures.
-    aggregates: bool
-
-    def scan(
-        self, columns: Sequence[str], measures: Sequence[Measure], where: bytes | None
-    ) -> Iterator[bytes]:
-        """Packed batches of the columns, then the measures, of the rows that meet a condition."""
+# Raises if the query has to stop.
+Alive = Callable[[], None]
 
 
 class ShardTable:
     """`kind` is a key of BUILT_IN, and `ask` selects the documents."""
 
-    def __init__(self, shards: Shards, kind: str, ask: Ask) -> None:
-        self._shards, self._ask = shards, ask._replace(chunks=kind == "chunks")
+    def __init__(self, shards: Shards, kind: str, ask: Ask, alive: Alive) -> None:
+        self._shards, self._ask, self._alive = shards, ask._replace(chunks=kind == "chunks"), alive
         self._fields, self.schema = shards.columns(kind, ask)
+        # Whether it takes measures.
         self.aggregates = kind == "documents"
 
     def scan(
         self, columns: Sequence[str], measures: Sequence[Measure], where: bytes | None
     ) -> Iterator[bytes]:
+        """Packed batches of the columns, then the measures, of the rows that meet a condition."""
         tested = self._columns_in(where) if where else []
         needed = {*columns, *tested, *(each.column for each in measures)}
         fields = [field for field in self._fields if field.name in needed]
         ask = self._ask._replace(fields=fields, columns=columns, measures=measures)
-        return self._shards.pages(ask._replace(where=where, where_columns=tested))
+        for page in self._shards.pages(ask._replace(where=where, where_columns=tested)):
+            self._alive()
+            if page:
+                yield page
 
     def _columns_in(self, where: bytes) -> list[str]:
         """Arrow does not say, so a name that is printed in it counts unless it binds without."""
@@ -71,7 +68,7 @@ class FileTable:
 
     aggregates = False
 
-    def __init__(self, name: str, paths: list[str], alive: Callable[[], None]) -> None:
+    def __init__(self, name: str, paths: list[str], alive: Alive) -> None:
         from pyarrow import dataset
 
         self._name, kind = name, _suffix(paths[0])[1:]
@@ -80,7 +77,7 @@ class FileTable:
                 parts = dataset.dataset(paths).get_fragments()
                 schemas = [part.physical_schema for part in parts]
                 schema = pa.unify_schemas(schemas, promote_options="permissive")
-                self._dataset = dataset.dataset(paths, wire.without_dictionaries(schema))
+                self._dataset = dataset.dataset(paths, wire.plain(schema))
             else:
                 from flowrt.analytics.csv_table import csv_table
 

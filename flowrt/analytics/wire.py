@@ -33,8 +33,6 @@ class Ask(NamedTuple):
     measures: Sequence[Measure] = ()
     where: bytes | None = None
     where_columns: Sequence[str] = ()
-    # Count each element of a list, as a facet does, instead of the list.
-    by_element: bool = False
     # The last position that earlier pages covered. Unlike a segment, it outlasts compaction.
     after: int = 0
 
@@ -87,8 +85,13 @@ def passing(condition: pc.Expression, columns: dict[str, pa.Array]) -> Mask:
     return np.asarray(verdicts.fill_null(False).to_numpy(), np.bool_)
 
 
-def without_dictionaries(schema: pa.Schema) -> pa.Schema:
-    def plain(kind: pa.DataType) -> pa.DataType:
-        return kind.value_type if pa.types.is_dictionary(kind) else kind
-
-    return pa.schema([(field.name, plain(field.type)) for field in schema])
+def plain(schema: pa.Schema) -> pa.Schema:
+    """With no dictionary, and no name twice: a JSON object would keep only one of the two."""
+    fields: dict[str, pa.DataType] = {}
+    for field in schema:
+        name, number = field.name, 1
+        while name in fields:
+            number += 1
+            name = f"{field.name}_{number}"
+        fields[name] = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+    return pa.schema(fields)

@@ -12,6 +12,7 @@ import pytest
 from flowrt import Document, Flow, filters
 from flowrt.analytics import groups, session, shard_reader, tables
 from flowrt.analytics.session import Session
+from flowrt.errors import UsageError
 from flowrt.spec.schema import SqlOptions
 from support import Project
 
@@ -210,6 +211,98 @@ def test_no_part_of_a_condition_is_lost(built, flow, other):
     for where in (f"price > 3 AND {other}", f"{other} AND price > 3"):
         query = f"SELECT count(*) FROM documents WHERE {where}"
         assert rows(flow.sql(query)) == expected(built[2], query), query
+
+
+def membership(rng, value):
+    value = rng.choice([value, value, f"{value} + 1", "3", "nullif(1, 1)", f"coalesce({value}, 0)"])
+    members = rng.choice(["warmth FROM shades", "nullif(warmth, 9) FROM shades"])
+    where = rng.choice(
+        ["true", "true", "warmth > 9", "shades.colour = documents.colour", "warmth > price"]
+    )
+    test = rng.choice(["{} IN ({})", "{} NOT IN ({})", "NOT ({} IN ({}))", "({} IN ({})) IS NULL"])
+    return test.format(value, f"SELECT {members} WHERE {where}")
+
+
+def test_in_a_subquery_is_right_or_refused(built, flow, engine):
+    rng, refused = random.Random(7), 0
+    for _ in range(70):
+        test = rng.choice(["{}", "{} OR sold", "size = 5 AND {}", "NOT (sold AND {})"])
+        test = test.format(membership(rng, "size"))
+        query = rng.choice(
+            [
+                "SELECT count(*) FROM documents WHERE {}",
+                "SELECT 0, (SELECT count(*) FROM documents WHERE {})",
+                "SELECT count(*) FROM documents JOIN (SELECT 1) x ON {}",
+            ]
+        ).format(test)
+        try:
+            assert rows(flow.sql(query)) == expected(built[2], query), query
+        except UsageError as error:
+            assert engine == "datafusion" and "NOT EXISTS" in str(error), query
+            refused += 1
+    assert refused < 45
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "size IN (SELECT nullif(warmth, 9) FROM shades) OR sold",
+        "size NOT IN (SELECT nullif(warmth, 9) FROM shades)",
+        "id NOT IN (SELECT colour FROM shades) OR sold",
+        "(size NOT IN (SELECT warmth FROM shades) AND size IS NOT NULL) OR sold",
+        "size IS NOT NULL AND (size NOT IN (SELECT warmth FROM shades) OR sold)",
+        "size NOT IN (SELECT warmth FROM shades) OR size IS NULL",
+        "NOT EXISTS (SELECT 1 FROM shades WHERE size = warmth) OR sold",
+        "size <> ALL (SELECT warmth FROM shades) OR sold",
+        "size <> ALL (SELECT nullif(warmth, 9) FROM shades) OR sold",
+    ],
+)
+def test_harmless_nulls_and_the_advised_forms_are_answered(built, flow, test):
+    query = f"SELECT count(*) FROM documents WHERE {test}"
+    assert rows(flow.sql(query)) == expected(built[2], query.replace("<> ALL", "NOT IN"))
+
+
+# SQLite goes over to floats where an integer would overflow, so its results are about right.
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT max(size * {}) FROM documents",
+        "SELECT min(-size * {} - {}) FROM documents WHERE sold",
+        "SELECT sum(coalesce(size * 0, 0) + {}) FROM documents",
+        "SELECT sum(n) FROM (SELECT {} AS n) x, documents",
+        "SELECT max(s) FROM (SELECT sum(abs(size) % 2 * {}) OVER () AS s FROM documents) x",
+        "SELECT count(*) FROM documents WHERE size * {} > 0",
+        "SELECT count(*) FROM documents WHERE size < {} * 10",
+        "SELECT count(*) FILTER (WHERE size * {} > 0) FROM documents",
+        "SELECT count(*) * {} FROM documents",
+        "SELECT size FROM documents WHERE size > 0 ORDER BY size * {} DESC LIMIT 1",
+        "SELECT size, rank() OVER (ORDER BY size * {}) FROM documents WHERE size > 0 ORDER BY 1",
+        "SELECT count(*) FROM documents d JOIN shades s ON d.colour = s.colour AND "
+        "warmth * size * {} > 0",
+        "SELECT count(*) FROM shades WHERE EXISTS (SELECT 1 FROM documents WHERE "
+        "size = warmth AND size * warmth * {} < 0)",
+        "SELECT max(size + (SELECT max(warmth * {}) FROM shades)) FROM documents",
+        "SELECT max(CASE WHEN size <> 0 THEN size / size * {} * 20 END) FROM documents",
+        "SELECT max(CASE WHEN size > 9 THEN 0 ELSE size * {} END) FROM documents",
+        "SELECT * FROM (VALUES ({} * 10)) x",
+        "WITH RECURSIVE r AS (SELECT 1 AS n, {} AS x UNION ALL SELECT n + 1, x * 2 "
+        "FROM r WHERE n < 6) SELECT max(x) FROM r",
+        "WITH RECURSIVE r AS (SELECT 1 AS n, {} AS x UNION ALL SELECT n + 1, x * "
+        "warmth FROM r JOIN shades ON colour = 'red' WHERE n < 3) SELECT max(x) FROM r",
+        "WITH RECURSIVE r AS (SELECT {} AS x UNION ALL SELECT x * 2 FROM r) SELECT * "
+        "FROM r LIMIT 6",
+    ],
+)  # fmt: skip
+def test_integers_never_wrap_around(built, flow, query):
+    for factor in (7, 10**18):
+        text = query.replace("{}", f"CAST({factor} AS BIGINT)")
+        try:
+            found = rows(flow.sql(text))
+        except UsageError as error:
+            assert factor > 7 and "overflow" in str(error).lower(), text
+        else:
+            wanted = expected(built[2], query.replace("{}", f"{factor}.0"))
+            assert found == [pytest.approx(row) for row in wanted], text
 
 
 def test_a_key_may_be_named_twice(built, flow):

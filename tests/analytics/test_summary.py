@@ -3,50 +3,66 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 from flowrt import Document, Flow
 from flowrt.analytics import summary, wire
+from flowrt.analytics.coded import Coded
 from flowrt.analytics.engines import Engines, QueryError, TimeLimitError
 from flowrt.analytics.fields import Measure
+from flowrt.analytics.groups import grouped
 from flowrt.analytics.session import Session
 from flowrt.analytics.summary import Order, Summary
 from flowrt.spec.schema import SqlOptions
 
-COUNT = Measure("count")
-PAGE = pa.schema({"k": pa.float64(), "n": pa.int64()})
 
+def commonest(pages, limit, column=""):
+    """By the shards' own code: the groups with the highest counts, and how often it was asked."""
 
-@pytest.mark.parametrize("seed", range(40))
-def test_the_commonest_may_lead_on_no_shard(seed, monkeypatch):
-    rng, pages, totals = random.Random(seed), [], Counter()
-    monkeypatch.setattr(summary, "_MERGE_BYTES", rng.choice([1, 1 << 20]))
-    for _ in range(rng.randrange(1, 7)):
-        shares = [(key, 1 + int(rng.expovariate(0.1))) for key in rng.sample(range(99), 9)]
-        shares = [*sorted([*shares, (50.5, 15)]), (None, rng.randrange(1, 25))]
-        # A shard that does not group sends a one for each row.
-        shares = [(101, 1), (7, 1)] * 30 if rng.random() < 0.1 else shares
-        for key, count in shares:
-            totals[key] += count
-        pages.append(wire.pack_batch(pa.record_batch(list(map(list, zip(*shares))), PAGE)))
-    order, limit = [Order([COUNT.name], descending=True)], rng.randrange(1, 4)
-    top = Summary("", ["k"], [COUNT], [["k"], [COUNT.name]], order, limit=limit)
-    found = zip(*(each.to_pylist() for each in top.finish(pages, PAGE)))
-    assert (
-        list(found)
-        == sorted(totals.items(), key=lambda each: (-each[1], each[0] is None, each[0]))[:limit]
+    def scan(keys, measures, where):
+        asked.append(measures)
+        for page in pages:
+            columns = {}
+            for name, values in zip(page.schema.names, page.columns):
+                known = values.drop_null().unique().sort()
+                codes = pc.index_in(values, known).fill_null(len(known)).to_numpy()
+                columns[name] = Coded(pa.concat_arrays([known, pa.nulls(1, known.type)]), codes)
+            found = grouped(columns, keys, measures, np.ones(len(page), bool))
+            yield wire.pack_batch(pa.record_batch(found))
+
+    count, asked = Measure("count", column), []
+    top = Summary(
+        "", ["k"], [count], [["k"], [count.name]], [Order([count.name], True)], limit=limit
+    )
+    return list(zip(*(each.to_pylist() for each in top.computed(scan, pages[0].schema)))), len(
+        asked
     )
 
 
-@pytest.mark.parametrize("kind", ["bool", "int64", "double", "string", "date32", "timestamp[us]"])
-def test_keys_of_every_type_are_pruned(kind):
-    keys = pa.array([0, 1, None], "int32" if kind == "date32" else "int64").cast(kind)
-    batches = [pa.record_batch({"k": keys, "n": n}) for n in ([1, 30, 2], [9, 3, 1])]
-    order = [Order([COUNT.name], descending=True)]
-    top = Summary("", ["k"], [COUNT], [["k"], [COUNT.name]], order, limit=1)
-    found = top.finish(map(wire.pack_batch, batches), batches[0].schema)
-    assert found == [keys[1:2], pa.array([33])]
+@pytest.mark.parametrize("seed", range(60))
+def test_the_commonest_may_lead_on_no_shard(seed, monkeypatch):
+    rng, pages, totals = random.Random(seed), [], Counter()
+    monkeypatch.setattr(summary, "_MERGE_BYTES", rng.choice([1, 1 << 20]))
+    column, limit = rng.choice(["", "v"]), rng.randrange(1, 4)
+    for _ in range(rng.randrange(1, 9)):
+        shares = [(key, 1 + int(rng.expovariate(0.05))) for key in rng.sample(range(60), 9)]
+        shares += [(99, rng.randrange(8, 15)), (None, rng.randrange(1, 25))]
+        rows = [{"k": key, "v": rng.choice([1, 1, None])} for key, n in shares for _ in range(n)]
+        totals.update(row["k"] for row in rows if not column or row["v"])
+        pages.append(pa.RecordBatch.from_pylist(rows))
+    wanted = sorted(totals.items(), key=lambda each: (-each[1], each[0] is None, each[0]))
+    assert commonest(pages, limit, column)[0] == wanted[:limit]
+
+
+def test_shards_are_asked_again_only_if_a_rare_group_could_lead():
+    def pages(leaders):
+        return [pa.record_batch({"k": [leader] * 40 + ["rare"] * 9}) for leader in leaders]
+
+    assert commonest(pages("aaaaa"), 1) == ([("a", 200)], 1)
+    assert commonest(pages("abcde"), 1) == ([("rare", 45)], 2)
 
 
 def test_a_kept_plan_follows_writes_types_scopes_and_limits(project, monkeypatch):

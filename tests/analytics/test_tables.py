@@ -83,6 +83,45 @@ def test_a_sum_beyond_64_bits_is_never_wrong(flow, source):
     assert values(flow, f"SELECT sum(CAST(same AS DECIMAL(38, 0))) FROM {source}") == [(2 * BIG,)]
 
 
+@pytest.mark.parametrize(
+    ("query", "wanted"),
+    [
+        ("SELECT whole - 1 + 1 FROM documents WHERE whole > 1", [BIG]),
+        ("SELECT CAST(whole AS DECIMAL(38, 0)) * 2 FROM documents WHERE whole > 1", [2 * BIG]),
+        ("SELECT whole * 2 FROM documents WHERE whole % 7 = 1", [2]),
+        ("SELECT CASE WHEN whole < 9 THEN whole * 2 ELSE 0 END FROM documents", [0, 2]),
+        ("SELECT 7 / (whole - 1) * 0 FROM documents WHERE whole % 7 <> 1", [0]),
+        ("SELECT whole FROM documents EXCEPT ALL SELECT same FROM documents", [1]),
+        ("SELECT same FROM documents INTERSECT SELECT whole FROM documents", [BIG]),
+    ],
+)
+def test_values_near_the_limits_are_answered(flow, query, wanted):
+    assert sorted(value for (value,) in values(flow, query)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("query", "wanted"),
+    [
+        ("SELECT whole + 1 FROM documents WHERE whole > 1", [BIG + 1]),
+        ("SELECT -(-same - 1) FROM documents", [BIG + 1] * 2),
+        ("SELECT CAST(2147483647 AS INT) + CAST(1 AS INT)", [1 << 31]),
+        ("SELECT rank() OVER (ORDER BY same) - rank() OVER (ORDER BY id) FROM documents", [-1, 0]),
+        ("SELECT count(*) FROM documents GROUP BY ROLLUP (same * 2)", [2, 2]),
+        ("SELECT count(*) FROM documents GROUP BY GROUPING SETS ((same * 2))", [2]),
+        (f"SELECT sum(CAST('9{'0' * 37}' AS DECIMAL(38, 0))) FROM documents", [18 * 10**37]),
+        ("SELECT same FROM documents EXCEPT ALL SELECT whole FROM documents", [BIG]),
+        ("SELECT same FROM documents INTERSECT ALL SELECT whole FROM documents", [BIG]),
+    ],
+)
+def test_what_an_engine_cannot_compute_is_refused(flow, engine, query, wanted):
+    try:
+        found = values(flow, query)
+    except UsageError as error:
+        assert re.search("(?i)overflow|out of range|Leave out ALL", str(error))
+    else:
+        assert engine == "duckdb" and sorted(value for (value,) in found) == wanted
+
+
 @pytest.mark.parametrize(("condition", "count"), [("true", 2), ("false", 0), ("NULL", 0)])
 def test_a_constant_is_a_condition(flow, condition, count):
     for source in ("documents WHERE", "documents JOIN (SELECT 1) x ON"):
