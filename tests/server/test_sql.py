@@ -82,6 +82,17 @@ def test_facets_count_the_matches_that_a_token_sees(server, retrieval):
     server.post("search", 404, data=[{"id": "absent"}], facets=["n"])
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"top_k": 2, "offset": 1}, {"fields": ["tags.region"]}, {"sort": "-n"}, {"top_k": 101}],
+)
+def test_facets_change_nothing_else_in_a_reply(server, options):
+    [plain] = server.post("search", data=["boats"], **options)["search"]["docs"]
+    [faceted] = server.post("search", data=["boats"], facets=["n"], **options)["search"]["docs"]
+    assert faceted.pop("facets") == {"n": [{"value": 2, "count": 3}, {"value": 1, "count": 2}]}
+    assert faceted == plain and plain["matches"]
+
+
 def test_a_query_ends_when_its_client_leaves(server):
     server.post("sql", query="SELECT 1")
     children = psutil.Process(server.process.pid).children()
