@@ -160,11 +160,28 @@ class Flow:
 
         return self.write(map(Write, map(as_document, docs)), request_size, redo=redo)
 
-    def delete(self, ids: Iterable[str], collection: str = DEFAULT_COLLECTION) -> Report:
+    def delete(
+        self,
+        ids: Iterable[str] = (),
+        collection: str | None = None,
+        *,
+        filter: Mapping[str, Any] | None = None,
+    ) -> Report:
+        """With no `collection`, `ids` are in the default one, and a `filter` covers all."""
         from flowrt.runtime.writes import Write
+        from flowrt.store.catalog import keys_to_delete
 
         ids = [ids] if isinstance(ids, str) else ids
-        return self.write(Write(Document(id=id, collection=collection), "delete") for id in ids)
+        keys: Iterable[tuple[str, str]] = ((collection or DEFAULT_COLLECTION, id) for id in ids)
+        if filter is not None:
+            if ids:
+                raise UsageError("give either `ids` or `filter`")
+            # This locks the workspace, so no other process writes between choosing and deleting.
+            _ = self.writer
+            keys = keys_to_delete(self.workspace, filter, collection)
+            for hint in self.hints.about_filter(dict(filter)):
+                log.warning("note: %s", hint.message)
+        return self.write(Write(Document(collection=name, id=id), "delete") for name, id in keys)
 
     def write(
         self,

@@ -1,6 +1,8 @@
 """The `flowrt` command. Commands import what they need when they run, so `--help` is quick."""
 
+import atexit
 import contextlib
+import gc
 import importlib
 import os
 import pkgutil
@@ -113,6 +115,8 @@ def main() -> None:
       flowrt index flows/index.yml YOUR_FOLDER
       flowrt query "a question"
     """
+    # Collecting every module's objects would be most of the time that an exit takes.
+    atexit.register(gc.freeze)
 
 
 for _module in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):

@@ -27,14 +27,27 @@ class Section(enum.Enum):
 
 class Command(click.Command):
     section: Section
+    runs_flow: bool
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if self.runs_flow:
+            from flowrt.runtime import fork_client
+
+            ctx.call_on_close(fork_client.start_early())
+        return super().invoke(ctx)
 
 
-def command(name: str, section: Section) -> Callable[[Callable[..., Any]], Command]:
-    """A command with the options that every command has. It is passed `workspace`."""
+def command(
+    name: str, section: Section, runs_flow: bool = False
+) -> Callable[[Callable[..., Any]], Command]:
+    """A command with the options that every command has. It is passed `workspace`.
+
+    For one that `runs_flow`, the workers' process starts while the command is still importing.
+    """
 
     def decorate(function: Callable[..., Any]) -> Command:
         made = click.command(name, cls=Command)(function)
-        made.section = section
+        made.section, made.runs_flow = section, runs_flow
         flag: dict[str, Any] = {"is_flag": True, "expose_value": False}
         made.params += [
             click.Option(

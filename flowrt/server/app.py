@@ -10,6 +10,7 @@ from starlette.routing import Route
 
 from flowrt.server import bulk, media, monitoring, openapi, page, searching, sql, writing
 from flowrt.server.access import Access
+from flowrt.server.bodies import SearchParameters
 from flowrt.server.guard import Guard
 from flowrt.server.service import Service
 from flowrt.server.wire import JsonRoute, Refusal, invalid
@@ -58,4 +59,4 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
 
 async def _bad_parameter(request: Request, error: RequestValidationError) -> Response:
     first = error.errors()[0]
-    raise invalid(first | {"loc": first["loc"][1:]}, searching.SearchParameters.model_fields)
+    raise invalid(first | {"loc": first["loc"][1:]}, SearchParameters.model_fields)

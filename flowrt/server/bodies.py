@@ -92,18 +92,12 @@ class QueryItem(Body):
     embedding: Embedding | None = None
 
 
-class SearchBody(Body):
-    data: list[TextOr[QueryItem]] = Field(
-        min_length=1,
-        max_length=MAX_QUERIES,
-        fail_fast=True,
-        description=f"The queries. Text may hold {MAX_QUERY_CHARACTERS} characters.",
-        examples=[["oil prices"]],
-    )
+class SearchOptions(BaseModel):
+    """Those that a body and a link spell alike."""
+
     top_k: TopK = 10
     offset: Offset = 0
     retrieval: Retrieval = "hybrid"
-    filter: Filter | None = None
     collection: Name | None = None
     fields: Annotated[list[FieldName], Field(max_length=MAX_FIELDS, fail_fast=True)] | None = None
     sort: Sort | None = Field(None, description="A tag's name; `-year` descends.")
@@ -111,7 +105,25 @@ class SearchBody(Body):
     facets: Facets = []
     facet_size: FacetSize = 10
     trace: bool = Field(False, description="Add the route, with the time in each pod.")
+
+
+class SearchBody(SearchOptions, Body):
+    data: list[TextOr[QueryItem]] = Field(
+        min_length=1,
+        max_length=MAX_QUERIES,
+        fail_fast=True,
+        description=f"The queries. Text may hold {MAX_QUERY_CHARACTERS} characters.",
+        examples=[["oil prices"]],
+    )
+    filter: Filter | None = None
     mode: Literal["search"] = Field("search", description="Sent by Jinabox, and ignored.")
+
+
+class SearchParameters(SearchOptions):
+    model_config = ConfigDict(extra="forbid")
+
+    q: str = Field(max_length=MAX_QUERY_CHARACTERS, description="The query, as text.")
+    filter: str | None = Field(None, description="A filter, as JSON.")
 
 
 class IndexItem(Body):

@@ -7,41 +7,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 import fastapi
 import orjson
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
 
 from flowrt.document import Document, weigh
 from flowrt.errors import DocumentError, UsageError
 from flowrt.flow import Flow
-from flowrt.query import MAX_FIELDS, Query, Retrieval, names_stored_document
+from flowrt.query import Query, names_stored_document
 from flowrt.runtime.searches import Search
 from flowrt.server import bodies, media, uploads
 from flowrt.server.access import caller
 from flowrt.server.openapi import SearchReply
 from flowrt.server.replies import search_reply
 from flowrt.server.service import Patience, Served, Service, resolver
-from flowrt.server.wire import SEARCH_PATH, Json, Refusal, malformed
+from flowrt.server.wire import SEARCH_PATH, Json, Refusal, hints_field, malformed
 
 if TYPE_CHECKING:
     from flowrt.analytics.session import Session
-
-_OPTIONS = ("top_k", "offset", "retrieval", "collection", "fields", "sort", "min_score")
-
-
-class SearchParameters(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    q: str = Field(max_length=bodies.MAX_QUERY_CHARACTERS, description="The query, as text.")
-    top_k: bodies.TopK = 10
-    offset: bodies.Offset = 0
-    retrieval: Retrieval = "hybrid"
-    filter: str | None = Field(None, description="A filter, as JSON.")
-    collection: bodies.Name | None = None
-    fields: list[bodies.FieldName] = Field([], max_length=MAX_FIELDS)
-    sort: bodies.Sort | None = None
-    min_score: bodies.Number | None = None
-    facets: bodies.Facets = []
-    facet_size: bodies.FacetSize = 10
-    trace: bool = False
 
 
 def add_routes(router: APIRouter, service: Service) -> None:
@@ -64,24 +44,34 @@ def add_routes(router: APIRouter, service: Service) -> None:
 
     @router.get(SEARCH_PATH, response_model=SearchReply)
     async def search_by_link(
-        request: Request, given: Annotated[SearchParameters, fastapi.Query()]
+        request: Request, given: Annotated[bodies.SearchParameters, fastapi.Query()]
     ) -> Response:
         """Search with one text."""
         try:
             filter = None if given.filter is None else orjson.loads(given.filter)
         except orjson.JSONDecodeError as error:
             raise malformed("filter", f"invalid JSON: {error}") from None
-        query = _query(request, given.model_copy(update={"fields": given.fields or None}), filter)
+        query = _query(request, given, filter)
         return await _answer(service, request, [Document(text=given.q)], query, given)
 
 
-def _query(request: Request, given: BaseModel, filter: object) -> Query:
-    options = {name: getattr(given, name) for name in _OPTIONS}
-    if "uri" in (fields := options["fields"] or ()):
+def _query(request: Request, given: bodies.SearchOptions, filter: object) -> Query:
+    fields = given.fields
+    if fields and "uri" in fields:
         # The type decides whether `uri` is a link to this server.
-        options["fields"] = list({*fields, "mimeType"})
+        fields = list({*fields, "mimeType"})
     try:
-        return Query.checked(**options, filter=filter, scope=caller(request).filter)
+        return Query.checked(
+            top_k=given.top_k,
+            offset=given.offset,
+            retrieval=given.retrieval,
+            filter=filter,
+            collection=given.collection,
+            fields=fields,
+            sort=given.sort,
+            min_score=given.min_score,
+            scope=caller(request).filter,
+        )
     except UsageError as error:
         # Each of these messages starts by quoting its field.
         raise Refusal(400, str(error), str(error).split("`")[1]) from None
@@ -92,7 +82,7 @@ async def _answer(
     request: Request,
     docs: Sequence[Document],
     query: Query,
-    given: bodies.SearchBody | SearchParameters,
+    given: bodies.SearchOptions,
 ) -> Response:
     if not (served := service.queries):
         raise Refusal(404, "this server has no query flow; start it with --query-flow")
@@ -107,6 +97,8 @@ async def _answer(
     reply = search_reply(answers, lambda match: media.link(request, match))
     for doc, counts in zip(reply["search"]["docs"], facets):
         doc["facets"] = counts
+    if doubts := served.flow.hints.doubts(query, answers, facets):
+        reply |= hints_field(await asyncio.to_thread(served.flow.hints.explain, query, doubts))
     if given.trace:
         reply["trace"] = _trace(search)
     return Json(reply)
@@ -122,7 +114,7 @@ async def _run(
     served: Served,
     docs: Sequence[Document],
     query: Query,
-    given: bodies.SearchBody | SearchParameters,
+    given: bodies.SearchOptions,
 ) -> tuple[Search, list[Any]]:
     """The search and, if they are asked for, each query's facets at the same commit."""
     size, flow = sum(map(weigh, docs)) + len(docs) * query.weight, served.flow

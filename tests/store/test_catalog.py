@@ -1,6 +1,8 @@
 import random
 
-from flowrt import Document, Flow
+import pytest
+
+from flowrt import Document, Flow, UsageError
 from flowrt.store.catalog import Catalog
 
 
@@ -28,3 +30,19 @@ def test_counts_hold_with_saved_unsaved_dead_and_damaged_rows(project):
     for path in sorted(project.workspace.glob("*/*.segment")):
         path.write_bytes(b"damaged")
         check()
+
+
+def test_python_deletes_by_filter(project, caplog):
+    keys = [(collection, str(n)) for collection in ("default", "other") for n in range(3)]
+    with Flow.load(project.index_flow, project.workspace) as flow:
+        flow.index(Document(collection=c, id=id, text="A.", tags={"n": int(id)}) for c, id in keys)
+        assert flow.delete(filter={"n": 0}).deleted == 2
+        assert flow.delete(filter={"n": 1}, collection="other").deleted == 1
+        assert flow.delete(filter={"N": 2}).deleted == 0
+        for wrong in ({"filter": {}}, {"ids": ["1"], "filter": {"n": 1}}):
+            with pytest.raises(UsageError):
+                flow.delete(**wrong)
+        assert flow.delete(filter={}, collection="default").deleted == 2
+    assert caplog.messages == ["note: no document has the tag `N`. Did you mean `n`?"]
+    with Catalog(project.workspace) as catalog:
+        assert [doc.key for doc in catalog.documents()] == [("other", "2")]

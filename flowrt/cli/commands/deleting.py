@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from flowrt.document import Key
 
 
-@command("delete", Section.INDEX)
+@command("delete", Section.INDEX, runs_flow=True)
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @filter_option
 @collection_option

@@ -96,7 +96,7 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value or name == "limit"}
 
 
-@command("index", Section.INDEX)
+@command("index", Section.INDEX, runs_flow=True)
 @_input_options
 @click.option("--prune", is_flag=True, help="Delete the records that have left a record file.")
 @click.option("--allow-mass-delete", is_flag=True, help="Delete even if most of an input is gone.")
@@ -174,7 +174,7 @@ def _watch(flow: "Flow", inputs: tuple[str, ...], options: dict[str, Any], as_js
                 click.echo(plain(f"error: {error}"), err=True)
 
 
-@command("run", Section.FLOWS)
+@command("run", Section.FLOWS, runs_flow=True)
 @_input_options
 @click.option("--until", metavar="POD", help="Stop after this pod.")
 @needless_json_option

@@ -50,7 +50,7 @@ def failed(as_json: bool, workspace: Path) -> None:
         note(hint if count else _NONE_FAILED)
 
 
-@command("retry", Section.INDEX)
+@command("retry", Section.INDEX, runs_flow=True)
 @index_flow_option
 @variables_option
 @json_option

@@ -40,7 +40,7 @@ _retrieval_option = click.option(
 )
 
 
-@command("query", Section.SEARCH)
+@command("query", Section.SEARCH, runs_flow=True)
 @click.argument("words", metavar="[TEXT]...", nargs=-1)
 @click.option(
     "--file",
@@ -170,7 +170,7 @@ def _read(flow: "Flow", file: str) -> "Document":
     return doc
 
 
-@command("eval", Section.SEARCH)
+@command("eval", Section.SEARCH, runs_flow=True)
 @click.argument(
     "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
 )

@@ -89,7 +89,7 @@ def restore(
         note(f"note: {objection}. Name a flow in each command.")
 
 
-@command("reindex", Section.SNAPSHOTS)
+@command("reindex", Section.SNAPSHOTS, runs_flow=True)
 @click.argument("snapshot")
 @click.argument("flow")
 @variables_option
