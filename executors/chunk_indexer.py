@@ -12,8 +12,9 @@ from flowrt.analytics.indexer import TableIndexer
 from flowrt.document import Vector
 from flowrt.executor import SearchTraits, content_digest, leaves
 from flowrt.merge import keep_best
-from flowrt.query import FUSION_DEPTH, names_stored_document
+from flowrt.query import DEPTH, FUSES, FUSION_DEPTH, names_stored_document
 from flowrt.store import candidates, dense, keyword, leases
+from flowrt.store.candidates import FOUND, Columns, columns_of
 from flowrt.store.compaction import MAX_SEGMENT_SIZE, SEAL_SIZE
 from flowrt.store.hits import Hits, best
 from flowrt.store.shard import Chunk, Record
@@ -28,6 +29,8 @@ _MAX_NORM = 1e15
 # A writer is quick for this long after its folder last got a segment.
 _QUICK_SECONDS = 10.0
 _NO_TAGS = codec.dumps({})
+# In a query's parameters: the document that it names has been found.
+_IS_STORED = "is_stored"
 
 
 class ChunkIndexer(TableIndexer):
@@ -118,102 +121,115 @@ class ChunkIndexer(TableIndexer):
     def prepare_search(self, docs: list[Document]) -> None:
         """Note what other shards need: term statistics, or the document that a query names."""
         for doc in docs:
-            view = self._view(doc)
             if names_stored_document(doc):
-                for width in self._widths.known:
-                    self._look_up(doc, self.views.of_width(self._commit, width))
-            else:
-                counts = keyword.statistics(view, self._clauses(doc.text))
+                self._look_up(doc)
+            elif doc.parameters.get("retrieval") != "dense":
+                counts = keyword.statistics(self._view(doc), self._clauses(doc.text))
                 doc.parameters[f"terms:{self.context.pod}:{self.context.shard}"] = counts
 
-    def _view(self, query: Document) -> View:
-        if (commit := query.parameters["commit"]) != self._commit:
+    def search(self, docs: list[Document]) -> None:
+        """Note bare candidates for a Ranker. Any other pod gets whole matches."""
+        context = self.context
+        if context.shards == 1:
+            self.prepare_search(docs)
+        for doc in docs:
+            try:
+                lists = self._find(doc, Query.of(doc))
+            except PermanentError as error:
+                doc.fail(error)
+                continue
+            if context.later.needs_whole_matches:
+                self._attach(doc, lists)
+            else:
+                doc.parameters[f"{FOUND}{context.pod}:{context.shard}"] = codec.dumps(lists)
+
+    def _find(self, doc: Document, query: Query) -> list[Columns]:
+        """The candidates for a query's words, then those for each of its vectors."""
+        if names_stored_document(doc):
+            lack = "has no vector" if _IS_STORED in doc.parameters else "is not in the index"
+            raise PermanentError(f"the document that `id` names {lack}")
+        but = doc.key if _IS_STORED in doc.parameters else None
+        narrow = partial(narrowed, filters=query.filters, collection=query.collection, but=but)
+        view = narrow(self._view(doc))
+        depth = doc.parameters[DEPTH] = self._depth(doc, query)
+        found = [self._by_words(doc, query, view, depth)]
+        for chunk in leaves(doc) if query.retrieval != "keyword" else ():
+            if chunk.embedding is not None:
+                # A text still has its words, if the encoder has made none of the vectors yet.
+                may_miss = query.retrieval == "hybrid" and doc.has_text and bool(chunk.digest)
+                vector = self._query_vector(chunk.embedding, may_miss)
+                whole, fitting = self._view(doc), self.views.of_width(self._commit, len(vector))
+                allowed, shards = view if fitting is whole else narrow(fitting), self.context.shards
+                found.append(dense.nearest(allowed, vector, self.metric, depth, shards, whole))
+            elif chunk is not doc:
+                found.append([])
+        return [columns_of(hits, query.sort) for hits in found]
+
+    def _depth(self, doc: Document, query: Query) -> int:
+        """A page that may be reordered is cut from a list whose length does not depend on it."""
+        later = self.context.later
+        fuses = query.retrieval == "hybrid" and doc.has_text
+        sorts_best = query.sort and not query.sorts_all(doc)
+        is_reordered = fuses or sorts_best or later.needs_whole_matches or later.needs_matches
+        return max(query.end, FUSION_DEPTH if is_reordered else 0)
+
+    def _by_words(self, doc: Document, query: Query, view: View, depth: int) -> list[Hits]:
+        """The best hits of a query's words, or of a listing."""
+        if query.lists(doc):
+            found = candidates.everything(view)
+        elif query.retrieval != "dense" and doc.has_text:
+            pod, shards = self.context.pod, range(self.context.shards)
+            totals = list(map(sum, zip(*[doc.parameters[f"terms:{pod}:{n}"] for n in shards])))
+            found = keyword.matching(view, self._clauses(doc.text), totals)
+            has_vector = any(each.embedding is not None for each in leaves(doc))
+            # An index with no words, as of images, keeps the scores of its one retriever.
+            if query.retrieval == "hybrid" and has_vector and keyword.has_words(totals):
+                doc.parameters[FUSES] = True
+                # A Ranker fuses only the best keyword matches, however deep the page is.
+                depth = depth if self.context.later.needs_whole_matches else FUSION_DEPTH
+        else:
+            return []
+        if not (query.sort and query.sorts_all(doc)):
+            return best(found, depth)
+        if query.min_score is not None:
+            found = [hits.take(hits.scores >= query.min_score) for hits in found]
+        return candidates.first_in_order(found, query.sort, depth)
+
+    def _query_vector(self, given: Vector, may_miss: bool) -> Vector:
+        vector = self._checked(given)
+        if len(vector) not in self._widths.known and not may_miss and self._widths.are_held():
+            raise self._misfit(vector)
+        return vector
+
+    def _view(self, doc: Document) -> View:
+        if (commit := doc.parameters["commit"]) != self._commit:
             self._commit = commit
             self._widths.refresh()
         return self.views.at(commit)
 
-    def _look_up(self, doc: Document, view: View) -> None:
-        for part in narrowed(view, Query(scope=doc.parameters.get("scope")).filters):
-            for row in np.flatnonzero(part.under(doc.key)):
-                start, end = part.segment.vector_starts[row : row + 2]
-                rows = np.linspace(start, end - 1, min(end - start, MAX_QUERY_VECTORS), dtype=int)
-                doc.chunks += [Document(embedding=each) for each in part.segment.vectors[rows]]
-                doc.parameters["is_stored"] = True
+    def _look_up(self, doc: Document) -> None:
+        """Give a query the vectors of the stored document that it names."""
+        self._view(doc)
+        scope = Query(scope=doc.parameters.get("scope")).filters
+        for width in self._widths.known:
+            for part in narrowed(self.views.of_width(self._commit, width), scope):
+                for row in np.flatnonzero(part.under(doc.key)):
+                    start, end = part.segment.vector_starts[row : row + 2]
+                    count = min(end - start, MAX_QUERY_VECTORS)
+                    vectors = part.segment.vectors[np.linspace(start, end - 1, count, dtype=int)]
+                    doc.chunks += [Document(embedding=vector) for vector in vectors]
+                    doc.parameters[_IS_STORED] = True
 
-    def search(self, docs: list[Document]) -> None:
-        """Note bare candidates for a Ranker. Any other pod gets whole matches."""
-        later = self.context.later
-        for_ranker = not later.needs_whole_matches
-        give = self._note if for_ranker else self._attach
-        least = 0 if for_ranker and not later.needs_matches else FUSION_DEPTH
-        if self.context.shards == 1:
-            self.prepare_search(docs)
-        for doc in docs:
-            try:
-                query = Query.of(doc)
-                found = self._find(doc, query, least, for_ranker)
-                give(doc, [candidates.columns_of(each, query.sort) for each in found])
-            except PermanentError as error:
-                doc.fail(error)
-
-    def _note(self, doc: Document, lists: list[Any]) -> None:
-        name = f"{candidates.FOUND}{self.context.pod}:{self.context.shard}"
-        doc.parameters[name] = codec.dumps(lists)
-
-    def _attach(self, doc: Document, lists: list[Any]) -> None:
+    def _attach(self, doc: Document, lists: list[Columns]) -> None:
         if len(lists) > 1 and not doc.chunks:
             doc.chunks = [Document(embedding=doc.embedding)]
         for target, columns in zip((doc, *doc.chunks), lists):
             found = candidates.from_columns(columns, self._stored)
             target.matches = self._stored.matches(found)
-            for match, each, vector in zip(target.matches, found, self._stored.vectors(found)):
-                match.embedding, match.parameters["exactness"] = vector, each.exactness
+            for match, each, raw in zip(target.matches, found, self._stored.vectors(found)):
+                match.embedding = np.frombuffer(raw, np.float32) if raw else None
+                match.parameters["exactness"] = each.exactness
         keep_best(doc)
-
-    def _find(self, doc: Document, query: Query, least: int, for_ranker: bool) -> list[list[Hits]]:
-        """The hits of the query's words, then those of each of its vectors."""
-        is_stored = doc.parameters.get("is_stored")
-        if names_stored_document(doc):
-            lack = "has no vector" if is_stored else "is not in the index"
-            raise PermanentError(f"the document that `id` names {lack}")
-        but, whole = doc.key if is_stored else None, self._view(doc)
-        narrow = partial(narrowed, filters=query.filters, collection=query.collection, but=but)
-        view = narrow(whole)
-        uses_words = query.retrieval != "dense" and doc.has_text
-        fuses = query.retrieval == "hybrid" and uses_words
-        ranks_first = fuses or (query.sort and not query.sorts_all(doc))
-        depth = doc.parameters["depth"] = max(query.end, least, FUSION_DEPTH if ranks_first else 0)
-        words, word_depth, shards = [], depth, self.context.shards
-        if query.lists(doc):
-            words = candidates.everything(view)
-        elif uses_words:
-            parts = [doc.parameters[f"terms:{self.context.pod}:{n}"] for n in range(shards)]
-            totals = [sum(column) for column in zip(*parts)]
-            words = keyword.matching(view, self._clauses(doc.text), totals)
-            # An index with no words, as of images, keeps the scores of its one retriever.
-            if fuses and totals[1] and any(each.embedding is not None for each in leaves(doc)):
-                doc.parameters["fuses"] = True
-                # A Ranker fuses only the best keyword matches, however deep the page is.
-                word_depth = FUSION_DEPTH if for_ranker else depth
-        if query.sort and query.sorts_all(doc):
-            if query.min_score is not None:
-                words = [hits.take(hits.scores >= query.min_score) for hits in words]
-            return [candidates.first_in_order(words, query.sort, depth)]
-        found = [best(words, word_depth)]
-        if query.retrieval != "keyword":
-            for chunk in leaves(doc):
-                if chunk.embedding is not None:
-                    vector = self._checked(chunk.embedding)
-                    # A text still has its words, if the encoder has made none of the vectors yet.
-                    may_miss = len(vector) in self._widths.known or (fuses and chunk.digest)
-                    if not may_miss and self._widths.are_held():
-                        raise self._misfit(vector)
-                    fitting = self.views.of_width(self._commit, len(vector))
-                    allowed = view if fitting is whole else narrow(fitting)
-                    found.append(dense.nearest(allowed, vector, self.metric, depth, shards, whole))
-                elif chunk is not doc:
-                    found.append([])
-        return found
 
 
 def _packed(tags: dict[str, Any]) -> bytes:

@@ -9,6 +9,7 @@ from flowrt.analytics.indexer import TableIndexer
 from flowrt.batch import columns_of
 from flowrt.document import FIELDS
 from flowrt.executor import SearchTraits
+from flowrt.store.candidates import fill_in
 from flowrt.store.compaction import MAX_SEGMENT_SIZE
 from flowrt.store.shard import Record
 
@@ -38,7 +39,7 @@ class DocumentIndexer(TableIndexer):
 
     @classmethod
     def search_traits(cls, arguments: Mapping[str, Any]) -> SearchTraits:
-        return SearchTraits(needs_earlier_pages=False, needs_every_vector=False)
+        return SearchTraits(needs_earlier_pages=False, needs_every_vector=False, fills_matches=True)
 
     def records(self, docs: list[Document]) -> list[Record]:
         # By column, since reading each field of each document would take longer than storing it.
@@ -59,9 +60,4 @@ class DocumentIndexer(TableIndexer):
         return list(map(tuple.__new__, repeat(Record), rows))
 
     def search(self, docs: list[Document]) -> None:
-        matches = [match for doc in docs for match in doc.matches]
-        stored = self.shard.documents([match.version for match in matches])
-        for match in matches:
-            if doc := stored.get(match.version):
-                match.text, match.uri, match.mime_type = doc.text, doc.uri, doc.mime_type
-                match.tags = doc.tags | match.tags
+        fill_in([match for doc in docs for match in doc.matches], self.shard)

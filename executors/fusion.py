@@ -133,11 +133,12 @@ def _blend_with_neighbours(leaders: Ranking, costs: dict[bytes, float]) -> None:
     if len(leaders) < _BLENDED:
         return
     stored = read(leaders, lambda source, group: source.vectors(group))
-    found = [each for each in stored if each is not None]
+    found = list(filter(None, stored))
     if len(found) < len(stored) or len(set(map(len, found))) > 1:
         return
-    vectors = np.array(found)
-    vectors /= np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None] + np.float32(1e-30)
+    vectors = np.ndarray((len(found), len(found[0]) // 4), np.float32, b"".join(found))
+    lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+    vectors = vectors / (lengths[:, None] + np.float32(1e-30))
     own = np.array([costs[each.key] for each in leaders])
     similarity = vectors @ vectors.T
     rows = nearest = np.arange(len(own))

@@ -1,16 +1,18 @@
 """Folds a query's dense and keyword matches into one ranked list of documents."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
 
 from flowrt import Context, Document, Executor, FatalError, Query, codec
-from flowrt.document import Vector
+from flowrt.document import owner
 from flowrt.executor import SearchTraits
 from flowrt.filters import in_order, sort_value
-from flowrt.query import FUSION_DEPTH, SKIPPED
-from flowrt.store.candidates import FOUND, Candidate, Stored, from_columns
+from flowrt.query import DEPTH, FUSES, FUSION_DEPTH, SKIPPED
+from flowrt.store.candidates import FOUND, Candidate, Stored, fill_in, from_columns
+from flowrt.store.manifest import Manifest
 from flowrt.store.passages import Passage, pack, unpack
 from flowrt.store.segment import join_key
 from flowrt.store.shard import Shard
@@ -38,45 +40,69 @@ class Ranker(Executor):
         if not 0 <= keep <= FUSION_DEPTH:
             raise FatalError(f"`keep` must be between 0 and {FUSION_DEPTH}")
         self.keyword_weight, self.aggregate, self.keep = keyword_weight, aggregate, keep
+        self._context = Context()
         self._shards: dict[str, Stored] = {}
-        self._later = SearchTraits()
 
     @classmethod
     def search_traits(cls, arguments: Mapping[str, Any]) -> SearchTraits:
         is_plain = arguments.get("aggregate", "max") == "max" and not arguments.get("keep")
         depth = 0 if is_plain else FUSION_DEPTH
-        return SearchTraits(depth, needs_every_vector=False, needs_whole_matches=False)
+        return SearchTraits(
+            depth, needs_every_vector=False, needs_whole_matches=False, fills_matches=True
+        )
 
     def open(self, context: Context) -> None:
-        self._workspace, self._later = context.workspace, context.later
+        self._context = context
 
     def close(self) -> None:
         for stored in self._shards.values():
             stored.shard.close()
 
     def search(self, docs: list[Document]) -> None:
-        rankings = []
+        later, rankings = self._context.later, []
         for doc in docs:
             query = Query.of(doc)
             ranking = self._rank(doc, query)
-            if not self._later.needs_earlier_pages and not self._later.needs_matches:
+            if not later.needs_earlier_pages and not later.needs_matches:
                 # Only the matches that were asked for are read.
                 ranking, doc.parameters[SKIPPED] = ranking[query.offset : query.end], query.offset
             rankings.append(ranking)
-        _give(docs, rankings)
+        matches = self._read(list(chain.from_iterable(rankings)))
+        for doc, ranking in zip(docs, rankings):
+            doc.matches = list(islice(matches, len(ranking)))
+            doc.parameters[DEPTH] = len(ranking)
+
+    def _read(self, candidates: Ranking) -> Iterator[Document]:
+        matches = fusion.read(candidates, lambda source, group: source.matches(group))
+        if store := self._context.fills_from:
+            by_shard: dict[int, list[Document]] = {}
+            for match in matches:
+                by_shard.setdefault(owner(match.key, self._document_shards), []).append(match)
+            for number, group in by_shard.items():
+                fill_in(group, self._stored(f"{store}-{number}").shard)
+        return iter(matches)
+
+    @cached_property
+    def _document_shards(self) -> int:
+        return Manifest.read(self._context.workspace).stores[self._context.fills_from].shards
+
+    def _stored(self, folder: str) -> Stored:
+        if folder not in self._shards:
+            self._shards[folder] = Stored(Shard(self._context.workspace / folder))
+        return self._shards[folder]
 
     def _rank(self, doc: Document, query: Query) -> Ranking:
-        count = max(query.end, self.keep, min(self._later.needs_matches, FUSION_DEPTH))
+        count = max(query.end, self.keep, min(self._context.later.needs_matches, FUSION_DEPTH))
         words, by_chunk = self._candidates(doc, query)
         if query.sort and query.sorts_all(doc):
             return _in_tag_order(words, query.sort)[:count]
-        depth = doc.parameters.get("depth") or max(count, FUSION_DEPTH)
+        depth = doc.parameters.get(DEPTH) or max(count, FUSION_DEPTH)
         lists = [fusion.ranked(found)[:depth] for found in by_chunk if found]
         dense = fusion.aggregate(lists, self.aggregate, depth) if lists else []
         ranking = words[:depth]
         wanted = FUSION_DEPTH if query.sort else count
         # The scale must not depend on whether this query's words happen to be found.
-        if query.retrieval == "hybrid" and ((dense and ranking) or doc.parameters.get("fuses")):
+        if query.retrieval == "hybrid" and ((dense and ranking) or FUSES in doc.parameters):
             ranking = fusion.fuse(dense, ranking, self.keyword_weight, wanted)
         else:
             ranking = (dense or ranking)[:wanted]
@@ -93,27 +119,16 @@ class Ranker(Executor):
         by_chunk = {("", n): given.take(chunk) for n, chunk in enumerate(doc.chunks)}
         for name in [name for name in doc.parameters if name.startswith(FOUND)]:
             pod, _, shard = name.removeprefix(FOUND).rpartition(":")
-            if name not in self._shards:
-                self._shards[name] = Stored(Shard(self._workspace / f"{pod}-{shard}"))
-            source = self._shards[name]
-            first, *others = codec.loads(doc.parameters.pop(name))
-            words += from_columns(first, source)
-            for number, columns in enumerate(others):
+            source = self._stored(f"{pod}-{shard}")
+            of_words, *of_chunks = codec.loads(doc.parameters.pop(name))
+            words += from_columns(of_words, source)
+            for number, columns in enumerate(of_chunks):
                 by_chunk.setdefault((pod, number), []).extend(from_columns(columns, source))
         # Two stores can find one document.
         distinct: dict[bytes, Candidate] = {}
         for each in fusion.ranked(words):
             distinct.setdefault(each.key, each)
         return list(distinct.values()), list(by_chunk.values())
-
-
-def _give(docs: list[Document], rankings: list[Ranking]) -> None:
-    """The matches of all queries are read together."""
-    candidates = list(chain.from_iterable(rankings))
-    matches = iter(fusion.read(candidates, lambda source, group: source.matches(group)))
-    for doc, ranking in zip(docs, rankings):
-        doc.matches = list(islice(matches, len(ranking)))
-        doc.parameters["depth"] = len(ranking)
 
 
 def _in_tag_order(candidates: Ranking, sort: str) -> Ranking:
@@ -162,5 +177,6 @@ class _Given:
             for each in candidates
         ]
 
-    def vectors(self, candidates: Sequence[Candidate]) -> list[Vector | None]:
-        return [self._matches[each.position].embedding for each in candidates]
+    def vectors(self, candidates: Sequence[Candidate]) -> list[bytes | None]:
+        vectors = [self._matches[each.position].embedding for each in candidates]
+        return [None if vector is None else vector.tobytes() for vector in vectors]

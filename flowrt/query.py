@@ -16,8 +16,12 @@ Retrieval = Literal["hybrid", "dense", "keyword"]
 MAX_DEPTH = 10_000
 # Fusion always looks this deep, whatever page is asked for, so that pages never overlap.
 FUSION_DEPTH = 100
-# In an answer's parameters: how many of its best matches a pod has left out already.
+# What pods note in a query's parameters. How many matches a list is cut to:
+DEPTH = "depth"
+# How many of the best matches have been left out already:
 SKIPPED = "page:skipped"
+# That both retrievers ran, whether or not each found anything:
+FUSES = "fuses"
 MAX_FIELDS = 1000
 MAX_NAME = 1000
 

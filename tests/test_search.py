@@ -4,12 +4,13 @@ import math
 import os
 import random
 import time
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
 from searching import find, ids, indexed, reading, writing
 
-from flowrt import Context, Document, Flow
+from flowrt import Context, Document, Flow, Query
 from flowrt.errors import DocumentError
 from flowrt.filters import in_order, matches, sort_value
 from flowrt.store.compaction import SEAL_SIZE
@@ -318,3 +319,33 @@ def test_a_writer_saves_small_segments_once_it_is_slow_or_has_a_reader(project):
     with reading(project) as flow:
         assert ids(flow, "oak") == ["a"]
         assert after(-60) == SEAL_SIZE
+
+
+OWN_STORE = """
+from flowrt_executors.document_indexer import DocumentIndexer
+class Loud(DocumentIndexer):
+    def search(self, docs):
+        super().search(docs)
+        for match in docs[0].matches:
+            match.text = match.text.upper()
+"""
+
+
+@pytest.mark.parametrize(
+    ("store", "text", "last_pod"),
+    [("DocumentIndexer", "oak", "ranker"), ("own.py:Loud", "OAK", "doc_idx-tail")],
+)
+def test_the_ranker_reads_a_document_store_unless_that_has_a_search_of_its_own(
+    project, store, text, last_pod
+):
+    project.write("own.py", OWN_STORE)
+    pods = "{uses: ChunkIndexer, shards: 2}, {name: ranker, uses: Ranker}"
+    flow = f"pods: [{pods}, {{name: doc_idx, uses: '{store}', shards: 3}}]"
+    with Flow.load(project.write("both.yml", flow), project.workspace) as flow:
+        flow.index(Document(id=id, text="oak", uri=f"u{id}") for id in "abcdefg")
+        done = SimpleQueue()
+        flow.submit_search([Document(text="oak")], Query(), done.put, trace=True)
+        search = done.get()
+        found = [(match.text, match.uri) for match in search.answers()[0].matches]
+    assert found == [(text, f"u{id}") for id in "abcdefg"]
+    assert search.request.routes[0][-1].name == last_pod

@@ -14,7 +14,14 @@ from flowrt.errors import UsageError, WorkspaceError
 from flowrt.routing.plan import Pool
 from flowrt.runtime.cores import usable_cores
 from flowrt.runtime.gateway import Deployment
-from flowrt.runtime.planner import is_encoder, is_indexer, needs_behind, pool_of, settings_of
+from flowrt.runtime.planner import (
+    is_encoder,
+    is_indexer,
+    needs_behind,
+    pool_of,
+    settings_of,
+    store_read_by,
+)
 from flowrt.runtime.worker import Setup
 from flowrt.spec.model import FlowSpec, PodSpec
 from flowrt.store import workspace as ws
@@ -107,6 +114,7 @@ class Binding(contextlib.ExitStack):
             "workspace": str(self.workspace),
             "fingerprint": pod.executor.fingerprint,
             "later": needs_behind(self.spec, pod, self.away),
+            "fills_from": store_read_by(self.spec, pod, self.away),
             "upstream": feeder.executor.fingerprint if feeder and feeder.executor else "",
         }
         env = {**self.spec.env, **options.env}

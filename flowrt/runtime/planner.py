@@ -129,19 +129,31 @@ def needs_behind(spec: FlowSpec, pod: PodSpec, away: Collection[str]) -> SearchT
         # It may itself read what its base class would leave out.
         return SearchTraits(most)
     is_line = all(b.needs == (a.name,) for a, b in itertools.pairwise((pod, *rest)))
-    match [each for each in rest if pod.name in each.needs]:
-        # Candidates are read from the shards' files, so they serve only on the same host.
-        case [only] if pod.name not in away and only.name not in away:
-            whole = only.search_traits.needs_whole_matches
-        case _:
-            whole = True
+    neighbour = _neighbour(spec, pod, away)
     return SearchTraits(
         most,
         needs_earlier_pages=not is_line or any(each.needs_earlier_pages for each in traits),
         # The caller gets the last pod's vectors.
         needs_every_vector=not (is_line and rest) or any(t.needs_every_vector for t in traits),
-        needs_whole_matches=whole,
+        needs_whole_matches=not neighbour or neighbour.search_traits.needs_whole_matches,
     )
+
+
+def store_read_by(spec: FlowSpec, pod: PodSpec, away: Collection[str]) -> str:
+    """The name of the document store whose part in a search this pod takes over, if any."""
+    store = _neighbour(spec, pod, away)
+    if pod.stateful or not store or store.holds != "documents" or store.needs != (pod.name,):
+        return ""
+    is_agreed = pod.search_traits.fills_matches and store.search_traits.fills_matches
+    return store.name if is_agreed else ""
+
+
+def _neighbour(spec: FlowSpec, pod: PodSpec, away: Collection[str]) -> PodSpec | None:
+    """A pod's only follower, if both are on this host, where each can read the other's files."""
+    match [each for each in spec.pods if pod.name in each.needs]:
+        case [only] if pod.name not in away and only.name not in away:
+            return only
+    return None
 
 
 class Planner:
@@ -207,6 +219,8 @@ class Planner:
         assert pod.executor
         cls = pod.executor.cls
         if pod.stateful and not cls.overrides("search"):
+            return source
+        if any(store_read_by(self.spec, each, self.away) == pod.name for each in self.spec.pods):
             return source
         if self.look_up and _offers(pod, "prepare_search") and self.pools[pod.name].shards > 1:
             source = self._add_preparation(pod, source)

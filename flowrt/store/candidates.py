@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from flowrt import codec
-from flowrt.document import Document, Vector
+from flowrt.document import Document
 from flowrt.filters import Scalar
 from flowrt.store.hits import Hits, first
-from flowrt.store.passages import unpack
+from flowrt.store.passages import first_id, unpack
 from flowrt.store.shard import CHUNK_BITS, Shard
 from flowrt.store.view import View
 
@@ -36,8 +36,8 @@ class Candidate(NamedTuple):
 class Source(Protocol):
     def matches(self, candidates: Sequence[Candidate]) -> list[Document]: ...
 
-    def vectors(self, candidates: Sequence[Candidate]) -> list[Vector | None]:
-        """The vector of each candidate's first passage."""
+    def vectors(self, candidates: Sequence[Candidate]) -> list[bytes | None]:
+        """The float32 vector of each candidate's first passage."""
 
 
 def columns_of(found: Iterable[Hits], sort: str | None) -> Columns:
@@ -108,11 +108,17 @@ class Stored:
             matches.append(match)
         return matches
 
-    def vectors(self, candidates: Sequence[Candidate]) -> list[Vector | None]:
-        rowids = [
-            pairs[0][0] if (pairs := unpack(each.passages)) else each.position << CHUNK_BITS
-            for each in candidates
-        ]
-        sql = "SELECT rowid, vector FROM chunks WHERE rowid IN ({}) AND vector IS NOT NULL"
-        found = dict(self.shard.db.rows_in(sql, rowids))
-        return [np.frombuffer(found[at], np.float32) if at in found else None for at in rowids]
+    def vectors(self, candidates: Sequence[Candidate]) -> list[bytes | None]:
+        rowids = [first_id(each.passages, each.position << CHUNK_BITS) for each in candidates]
+        sql = "SELECT rowid, vector FROM chunks WHERE rowid IN ({})"
+        return list(map(dict(self.shard.db.rows_in(sql, rowids)).get, rowids))
+
+
+def fill_in(matches: Sequence[Document], shard: Shard) -> None:
+    """Give matches what a shard of a document store holds of them."""
+    sql = "SELECT version, text, uri, mime_type, tags FROM records WHERE version IN ({})"
+    rows = {row[0]: row for row in shard.db.rows_in(sql, [match.version for match in matches])}
+    for match in matches:
+        if row := rows.get(match.version):
+            _, match.text, match.uri, match.mime_type, tags = row
+            match.tags = codec.loads(tags) | match.tags

@@ -175,7 +175,7 @@ def nearest(
         if is_exact or not scan.segment.has_codes:
             scan.score_all()
         else:
-            scan.propose(128 + int(8 * depth * min(1, 2 * scan.part.vectors / passing)))
+            scan.propose(128 + int(16 * depth * min(1, 1.25 * scan.part.vectors / passing)))
 
     def floor() -> float:
         return floor_of([scan.by_document()[1] for scan in scans], depth)

@@ -31,6 +31,10 @@ def statistics(view: View, clauses: Sequence[Clause]) -> list[int]:
     return counts
 
 
+def has_words(totals: Sequence[int]) -> bool:
+    return totals[1] > 0
+
+
 def matching(view: View, clauses: Sequence[Clause], totals: Sequence[int]) -> list[Hits]:
     """Every document that has all quoted clauses, and any clause at all."""
     documents, tokens, *frequencies = totals

@@ -27,6 +27,11 @@ def unpack(packed: bytes) -> list[Passage]:
     return [each for each in _PAIR.iter_unpack(packed) if each[0] != _UNUSED]
 
 
+def first_id(packed: bytes, default: int) -> int:
+    id: int = _PAIR.unpack_from(packed)[0] if packed else _UNUSED
+    return default if id == _UNUSED else id
+
+
 def best_of(counts: Numbers, ids: Numbers, scores: NDArray[Any], floor: float) -> Sequence[bytes]:
     """Each document has a run of `counts` chunks. Those at or under the floor are left out."""
     owners = np.arange(len(counts)).repeat(counts)

@@ -167,7 +167,7 @@ def test_a_trace_gives_the_time_in_each_pod(server):
     assert "trace" not in server.post("search", data=["pear"])
     [route] = server.post("search", data=["pear"], trace=True)["trace"]
     times = {hop["pod"]: hop["ms"] for hop in route}
-    assert {"gateway", "encode", "chunk_idx-head", "doc_idx"} < times.keys()
+    assert {"gateway", "encode", "chunk_idx-head", "ranker"} < times.keys()
     assert times["moody"] >= 50
 
 
