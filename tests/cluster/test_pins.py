@@ -14,7 +14,7 @@ from flowrt.cluster import keepers
 from flowrt.snapshots.taking import take_snapshot
 from flowrt.spec.schema import SqlOptions
 from flowrt.store.catalog import Catalog
-from flowrt.store.verify import verify
+from flowrt.verify import verify
 from support import INDEX_FLOW, Project
 
 pytestmark = [pytest.mark.ray, pytest.mark.xdist_group("pins")]

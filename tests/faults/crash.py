@@ -20,7 +20,7 @@ from faults import flows
 
 from flowrt import Document, Flow, testing
 from flowrt.runtime.writes import Submission, Write, Writes
-from flowrt.store.verify import verify
+from flowrt.verify import verify
 from support import ROOT, wait_until
 
 KEYS = 80

@@ -11,7 +11,7 @@ import pytest
 from faults.flows import docs, index, records, search, stored
 
 from flowrt import Flow, WorkspaceError
-from flowrt.store.verify import verify
+from flowrt.verify import verify
 from support import INDEX_FLOW, Project
 
 TEXTS = [f"Note {n}. More on {n}." for n in range(60)]

@@ -14,7 +14,7 @@ import pytest
 from faults.flows import acted, docs, heal, index, indexing, lone, records, search, stored
 
 from flowrt import Document, Flow
-from flowrt.store.verify import verify
+from flowrt.verify import verify
 from support import wait_until
 
 

@@ -9,7 +9,7 @@ from flowrt import Document, Flow
 from flowrt.runtime.contents import Hasher
 from flowrt.runtime.writes import Submission, Write, Writes
 from flowrt.store.catalog import Catalog
-from flowrt.store.verify import verify
+from flowrt.verify import verify
 from support import wait_until
 
 PODS = """

@@ -2,7 +2,7 @@
 
 from flowrt import Document, Flow, codec
 from flowrt.store.catalog import Catalog
-from flowrt.store.verify import verify
+from flowrt.verify import verify
 from support import INDEX_FLOW, PODS, QUERY_FLOW
 
 WORDS = "oil gas wheat corn gold ship bank rate trade yen coffee sugar".split()  # noqa: SIM905

@@ -74,11 +74,11 @@ def retry(flow: str | None, variables: dict[str, str], as_json: bool, workspace:
 @json_option
 def verify(as_json: bool, workspace: Path) -> None:
     """Check the workspace, and rebuild damaged indexes."""
+    from flowrt import verify as verifying
     from flowrt.errors import WorkspaceError
-    from flowrt.store import verify as store
     from flowrt.store.database import RESTORE
 
-    verdict = store.verify(workspace)
+    verdict = verifying.verify(workspace)
     if as_json:
         print_json({"ok": not verdict.problems, **vars(verdict)})
     else:
