@@ -6,11 +6,12 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from fsspec.core import url_to_fs
@@ -20,11 +21,11 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError, field
 from flowrt import extras
 from flowrt.errors import FlowrtError, RunError, UsageError
 from flowrt.snapshots import tables
+from flowrt.snapshots.background import ahead
+from flowrt.snapshots.slices import Columns, Slice
 from flowrt.sources.places import without_secrets
 from flowrt.store.database import sync
-from flowrt.store.ledger import Entry
 from flowrt.store.manifest import Manifest
-from flowrt.store.shard import Record
 from flowrt.store.trust import other_owner
 
 FORMAT = 1
@@ -33,7 +34,6 @@ MANIFEST_FILE = "snapshot.json"
 # A restore opens every shard, and a reader keeps a byte for each version number.
 _MAX_SHARDS, _MAX_VERSION = 4096, 1 << 34
 _MAX_MANIFEST_BYTES = 1 << 28
-_BLOCK = 1 << 20
 # Floats and hashes hardly shrink, and trying takes most of the time.
 _INCOMPRESSIBLE = ("vector", "embedding", "digest", "content", "blob")
 
@@ -119,7 +119,12 @@ class Draft(_Place):
                     f"{self.name} is not empty, and a snapshot overwrites nothing. Name another."
                 )
 
-    def add(self, name: str, table: pa.Table) -> None:
+    def add(self, parts: Mapping[str, pa.Table]) -> None:
+        """The next part of each of some tables."""
+        for name, table in parts.items():
+            self._add(name, table)
+
+    def _add(self, name: str, table: pa.Table) -> None:
         parts, buffer = self._tables.setdefault(name, []), pa.BufferOutputStream()
         pq.write_table(
             table,
@@ -130,6 +135,8 @@ class Draft(_Place):
             use_dictionary=["collection", "mime_type", "input", "file", "stamp"],
             write_statistics=["collection", "id", "version"],
             write_page_checksum=True,
+            # Each float counts as a value, and the usual 1,024 at a time take nearly twice as long.
+            write_batch_size=1 << 16,
         )
         data = memoryview(buffer.getvalue())
         self._create(part_name(name, len(parts)), data)
@@ -206,7 +213,7 @@ class Snapshot(_Place):
         return int(found["size"] or 0)
 
     def _check_parts(self) -> None:
-        listed, sliced = self.contents.tables, tables.schemas_of(self.manifest.stores)
+        listed, sliced = self.contents.tables, tables.schemas_of(self._names)
         for table, schema in (sliced | tables.BOOKS).items():
             parts = listed.get(table, [])
             if not parts or (table in sliced and len(parts) != len(listed["ledger"])):
@@ -215,14 +222,11 @@ class Snapshot(_Place):
                 self._check_part(part_name(table, number), part, schema)
 
     def _check_part(self, name: str, part: Part, schema: pa.Schema) -> None:
-        digest = hashlib.sha256()
         try:
             if (size := self._size(name)) != part.bytes:
                 raise self._damaged(name, f"is damaged: its size is {size:,}, not {part.bytes:,}")
             with self._system.open(self._path(name), "rb") as file:
-                while block := file.read(_BLOCK):
-                    digest.update(block)
-                if digest.hexdigest() != part.sha256:
+                if hashlib.file_digest(file, "sha256").hexdigest() != part.sha256:
                     raise self._damaged(name, "is damaged: its checksum differs")
                 if pq.read_schema(file) != schema:
                     raise self._damaged(name, "is damaged: it has other columns")
@@ -237,31 +241,36 @@ class Snapshot(_Place):
             part = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
             return part.read(columns, use_threads=False)
 
-    def rows(self, table: str, columns: Sequence[str] | None = None) -> Iterator[tuple[Any, ...]]:
+    def parts(self, table: str, columns: Sequence[str] | None = None) -> Iterator[Columns]:
         for number in range(len(self.contents.tables[table])):
-            yield from tables.rows_of(self._read(table, number, columns))
+            yield tables.columns_of(self._read(table, number, columns))
 
-    def slices(self, stores: Sequence[str]) -> Iterator[tables.Slice]:
+    def rows(self, table: str) -> Iterator[tuple[Any, ...]]:
+        for columns in self.parts(table):
+            yield from zip(*columns.values())
+
+    def slices(self, stores: Sequence[str]) -> Iterator[Slice]:
         """It reads the parts of these stores, and no other's."""
-        for number in range(len(self.contents.tables["ledger"])):
-            rows = tables.rows_of(self._read("ledger", number))
-            entries = [(row[:2], Entry(*row[2:])) for row in rows]
-            live = [(entry.version, *key) for key, entry in entries if entry.version]
-            if not all(0 < version <= self.contents.last_version for version, *_ in live):
-                raise self._damaged(part_name("ledger", number), "has a wrong version number")
-            yield tables.Slice(entries, {s: self._records(s, number, live) for s in stores})
+        names = {store: self._names[store] for store in stores}
+        read = (
+            {table: self._read(table, number) for table in tables.schemas_of(names)}
+            for number in range(len(self.contents.tables["ledger"]))
+        )
+        for number, parts in enumerate(ahead(read)):
+            yield self._slice(number, parts, names)
 
-    def _records(self, store: str, number: int, live: list[Any]) -> list[Record]:
-        own, chunks = self._names[store]
-        parts = self._read(own, number), self._read(chunks, number) if chunks else None
-        with contextlib.suppress(ValueError, TypeError):
-            records = tables.records_of(*parts)
-            if [record[:3] for record in records] == live:
-                return records
-        raise self._damaged(part_name(own, number), "does not hold what the ledger lists")
-
-    def vectors(self, store: str, number: int) -> Iterator[tuple[int, bytes | None, bytes | None]]:
-        """The version, digest and vector of each chunk in one of `slices`."""
-        table = self._names[store][1]
-        assert table
-        return tables.rows_of(self._read(table, number, ["version", "digest", "vector"]))
+    def _slice(self, number: int, parts: dict[str, pa.Table], names: tables.Names) -> Slice:
+        piece = Slice(tables.columns_of(parts["ledger"]), {})
+        versions = parts["ledger"]["version"].to_numpy()
+        if not (np.diff(versions, prepend=0, append=self.contents.last_version) >= 0).all():
+            raise self._damaged(part_name("ledger", number), "has a wrong version number")
+        key = ["collection", "id", "version"]
+        live = parts["ledger"].select(key).slice(int(versions.searchsorted(1)))
+        records = tables.records_of(parts, names)
+        for store, (own, _) in names.items():
+            with contextlib.suppress(ValueError, TypeError):
+                if parts[own].select(key) == live:
+                    piece.records[store] = next(records)
+            if store not in piece.records:
+                raise self._damaged(part_name(own, number), "does not hold what the ledger lists")
+        return piece

@@ -2,40 +2,47 @@
 
 import contextlib
 import sqlite3
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import compress, filterfalse, pairwise, repeat, starmap
+from operator import itemgetter
 from pathlib import Path
 
-from flowrt.document import Key, owner
+import numpy as np
+from numpy.typing import NDArray
+
+from flowrt.document import owners
 from flowrt.errors import WorkspaceError
-from flowrt.runtime.streams import in_requests
-from flowrt.snapshots.media import Files
-from flowrt.snapshots.tables import Slice
+from flowrt.snapshots.slices import (
+    SLICE_BYTES,
+    SLICE_ROWS,
+    Columns,
+    Slice,
+    by_column,
+    by_row,
+    in_runs,
+)
 from flowrt.store.catalog import Catalog
-from flowrt.store.ledger import Entry
+from flowrt.store.database import Database
 from flowrt.store.manifest import Manifest
 from flowrt.store.shard import CHUNK_BITS, Chunk, Record, Shard
 
-# A slice ends at either. It is the unit of work and of memory for every command.
-SLICE_ROWS, SLICE_BYTES = 8192, 8 << 20
-# A shard may be on another host, so it is asked for many records at once.
-_ROWS_AT_ONCE, _BYTES_AT_ONCE = 512, 1 << 20
-
-_SIZES = """
-    SELECT version, length(tags) + length(text) + ifnull(length(media), 0) + chunks * 2048
-    FROM records WHERE version IN ({})
+_OF_RECORD = f"c.rowid >= position << {CHUNK_BITS} AND c.rowid < (position + 1) << {CHUNK_BITS}"
+_SIZES = f"""
+    SELECT version, length(tags) + length(text) + ifnull(length(media), 0) + iif(chunks, (
+        SELECT total(length(c.tags) + length(c.text) + ifnull(length(vector), 0))
+        FROM chunks AS c WHERE {_OF_RECORD}
+    ), 0)
+    FROM records WHERE version IN ({{}})
 """
 _RECORDS = """
-    SELECT version, collection, id, tags, uri, mime_type, text, media
-    FROM records WHERE version IN ({})
+    SELECT version, collection, id, chunks, tags, uri, mime_type, text, media
+    FROM records WHERE version IN ({}) ORDER BY version
 """
 _CHUNKS = f"""
-    SELECT version, c.id, c.tags, digest, vector, c.text, x'' FROM records CROSS JOIN chunks AS c
-    ON c.rowid >= position << {CHUNK_BITS} AND c.rowid < (position + 1) << {CHUNK_BITS}
+    SELECT c.id, c.tags, digest, vector, c.text
+    FROM records CROSS JOIN chunks AS c ON {_OF_RECORD}
     WHERE version IN ({{}}) ORDER BY version, c.rowid
 """
-
-Row = tuple[Key, Entry]
 
 
 class Capture(Catalog):
@@ -46,66 +53,73 @@ class Capture(Catalog):
         super().__init__(workspace)
         self.books = self.enter_context(contextlib.closing(sqlite3.connect("")))
         self.ledger.db.connection.backup(self.books)
-        # The writer notes an encoder before it publishes any of its vectors.
-        self.manifest.encoders = Manifest.read(workspace).encoders
+        # A writer notes its flow and its encoders before it publishes what they have made.
+        noted = Manifest.read(workspace)
+        self.manifest.encoders, self.manifest.shape = noted.encoders, noted.shape
         self.stamp = self.ledger.db.stamp
-        self.files = Files()
 
     def slices(self, stores: Sequence[str], where: str = "true") -> Iterator[Slice]:
-        """In the order of writing. The last one may be empty."""
-        made, size = Slice([], {name: [] for name in stores}), 0
-        for group in self._groups(stores, where):
-            found = {name: self._records(name, group) for name in stores}
-            for key, entry in group:
-                if len(made.entries) >= SLICE_ROWS or size >= SLICE_BYTES:
-                    yield made
-                    made, size = Slice([], {name: [] for name in stores}), 0
-                made.entries.append((key, entry))
-                for name in stores if entry.version else ():
-                    record = self.files.added_to(found[name].pop(entry.version))
-                    made.records[name].append(record)
-                    size += _size(record)
-        yield made
-
-    def _groups(self, stores: Sequence[str], where: str) -> Iterator[list[Row]]:
-        """The ledger's rows, as many at a time as have small records."""
+        """At least one, in the order of writing. Their chunks have no terms."""
         cursor = self.books.execute(f"SELECT * FROM documents WHERE {where} ORDER BY version")
-        sizes: defaultdict[int, int] = defaultdict(int)
-        while rows := [(row[:2], Entry(*row[2:])) for row in cursor.fetchmany(_ROWS_AT_ONCE)]:
-            sizes.clear()
-            for name in stores:
-                for shard, keys in self._by_shard(name, rows).items():
-                    for version, size in shard.db.rows_in(_SIZES, list(keys)):
-                        sizes[version] += size
-            groups = in_requests(
-                rows, _ROWS_AT_ONCE, lambda: _BYTES_AT_ONCE, lambda row: sizes[row[1].version]
+        names = [name for name, *_ in cursor.description]
+        rows = cursor.fetchmany(SLICE_ROWS)
+        while True:
+            yield from self._slices_of(by_column(rows, names), stores)
+            if not (rows := cursor.fetchmany(SLICE_ROWS)):
+                return
+
+    def _slices_of(self, entries: Columns, stores: Sequence[str]) -> Iterator[Slice]:
+        """The records are weighed first, since any of them may be huge."""
+        readers = {name: _Reader(self.stores[name], entries) for name in stores}
+        sizes = np.zeros(len(entries["version"]))
+        for reader in readers.values():
+            sizes += reader.sizes()
+        for rows in _runs(sizes):
+            yield Slice(
+                {name: values[rows] for name, values in entries.items()},
+                {name: reader.records(rows) for name, reader in readers.items()},
             )
-            yield from (group for group, _ in groups)
 
-    def _by_shard(self, store: str, rows: Iterable[Row]) -> dict[Shard, dict[int, Key]]:
-        shards = self.stores[store]
-        dealt: dict[Shard, dict[int, Key]] = defaultdict(dict)
-        for key, entry in rows:
-            if entry.version:
-                dealt[shards[owner(key, len(shards))]][entry.version] = key
-        return dealt
 
-    def _records(self, store: str, rows: Iterable[Row]) -> dict[int, Record]:
-        records: dict[int, Record] = {}
-        for shard, keys in self._by_shard(store, rows).items():
-            db, versions = shard.db, list(keys)
-            chunks: defaultdict[int, list[Chunk]] = defaultdict(list)
-            if self.manifest.stores[store].holds == "chunks":
-                for row in db.rows_in(_CHUNKS, versions):
-                    chunks[row[0]].append(Chunk._make(row[1:]))
-            for row in db.rows_in(_RECORDS, versions):
-                records[row[0]] = Record._make((*row[:3], chunks[row[0]], *row[3:]))
-            if lacking := keys.keys() - records.keys():
-                id = keys[min(lacking)][1]
+def _runs(sizes: NDArray[np.float64]) -> list[slice]:
+    """As few as have about a slice's bytes each."""
+    total = int(sizes.sum()) + 1
+    numbers = (sizes.cumsum() - sizes) * (total // SLICE_BYTES + 1) // total
+    starts = np.flatnonzero(np.diff(numbers)) + 1
+    return list(starmap(slice, pairwise([0, *starts.tolist(), len(sizes)])))
+
+
+class _Reader:
+    """Finds the records of some entries in one store. A shard may be on another host."""
+
+    def __init__(self, shards: Sequence[Shard], entries: Columns) -> None:
+        self._shards, self._ids = shards, entries["id"]
+        self._versions = np.array(entries["version"], np.int64)
+        self._owners = np.array(owners(entries["collection"], self._ids, len(shards)), np.int64)
+
+    def _dealt(self, rows: slice) -> Iterator[tuple[Database, list[int]]]:
+        versions, owners = self._versions[rows], self._owners[rows]
+        for number in np.unique(owners).tolist():
+            yield self._shards[number].db, versions[(owners == number) & (versions > 0)].tolist()
+
+    def sizes(self) -> list[float]:
+        sizes = {0: 0.0}
+        for db, versions in self._dealt(slice(None)):
+            sizes.update(db.rows_in(_SIZES, versions))
+            if lacking := next(filterfalse(sizes.__contains__, versions), 0):
+                id = self._ids[self._versions.searchsorted(lacking)]
                 raise WorkspaceError(f"{db.path} lacks {id!r}. `flowrt verify` tells more.")
-        return records
+        return list(map(sizes.__getitem__, self._versions.tolist()))
 
-
-def _size(record: Record) -> int:
-    chunks = sum(len(c.tags) + len(c.text) + len(c.vector or b"") for c in record.chunks)
-    return len(record.tags) + len(record.text) + len(record.media or b"") + chunks
+    def records(self, rows: slice) -> list[Record]:
+        records: list[Record] = []
+        for db, versions in self._dealt(rows):
+            columns = by_column(db.rows_in(_RECORDS, versions), Record._fields)
+            chunked = list(compress(columns["version"], columns["chunks"]))
+            chunks = by_column(db.rows_in(_CHUNKS, chunked), Chunk._fields[:-1])
+            if sum(columns["chunks"]) != len(chunks["id"]):
+                raise WorkspaceError(f"{db.path} lacks chunks. `flowrt verify` tells more.")
+            made = by_row(Chunk, *chunks.values(), repeat(b""))
+            columns["chunks"] = in_runs(made, columns["chunks"])
+            records += by_row(Record, *columns.values())
+        return sorted(records, key=itemgetter(0))

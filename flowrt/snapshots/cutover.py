@@ -11,6 +11,7 @@ from flowrt.runtime.index_run import Report
 from flowrt.runtime.writes import Write
 from flowrt.snapshots import origin
 from flowrt.snapshots.capture import Capture
+from flowrt.snapshots.media import Files
 from flowrt.snapshots.rebuilding import Rebuild, carry_books, document_store, writes_of
 from flowrt.spec.model import FlowSpec
 from flowrt.store.database import sync
@@ -36,11 +37,12 @@ def catch_up(live: Path, new: Path, load_flow: Callable[[], FlowSpec], report: R
 
 
 def _changes(source: Capture, store: str, reused: list[str]) -> Iterator[Write]:
-    for piece in source.slices([store, *reused], origin.IS_PENDING):
-        records = (record for name in reused for record in piece.records[name])
-        vectors = ((r.version, chunk.digest, chunk.vector) for r in records for chunk in r.chunks)
-        yield from writes_of(piece, store, vectors)
-    gone = "SELECT * FROM pending EXCEPT SELECT collection, id FROM documents WHERE version > 0"
+    for piece in Files().added_to(source.slices([store, *reused], origin.IS_PENDING)):
+        yield from writes_of(piece, store, reused)
+    gone = """
+        SELECT collection, id FROM pending LEFT JOIN documents USING (collection, id)
+        WHERE NOT ifnull(version, 0)
+    """
     for collection, id in source.books.execute(gone):
         yield Write(Document(id=id, collection=collection), "delete")
 

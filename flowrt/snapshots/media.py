@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -12,7 +12,7 @@ import xxhash
 from fsspec.core import url_to_fs
 
 from flowrt import codec
-from flowrt.snapshots.tables import Slice
+from flowrt.snapshots.slices import SLICE_BYTES, Slice
 from flowrt.sources import media_files
 from flowrt.sources.places import redacted
 from flowrt.store.shard import Record
@@ -30,6 +30,10 @@ def _is_media(record: Record) -> bool:
     return bool(record.uri) and (
         is_bare_link or record.mime_type.startswith(("image/", "video/", "audio/"))
     )
+
+
+def _linking(records: list[Record]) -> list[int]:
+    return [at for at, record in enumerate(records) if record.uri and _is_media(record)]
 
 
 def _local_path(uri: str) -> str | None:
@@ -58,7 +62,20 @@ class Files:
     def __init__(self) -> None:
         self.problems: Counter[str] = Counter()
 
-    def added_to(self, record: Record) -> Record:
+    def added_to(self, pieces: Iterable[Slice]) -> Iterator[Slice]:
+        """A slice that grows too large by its files is split."""
+        for piece in pieces:
+            stores, start, size = piece.records.values(), 0, 0
+            for at in sorted({at for records in stores for at in _linking(records)}):
+                if size >= SLICE_BYTES:
+                    yield piece.pop(at - start)
+                    start, size = at, 0
+                for records in stores:
+                    record = records[at - start] = self._with_file(records[at - start])
+                    size += len(record.media or b"")
+            yield piece
+
+    def _with_file(self, record: Record) -> Record:
         if not _is_media(record):
             return record
         blob, *rest = codec.loads(record.media) if record.media else (None, None)
@@ -93,18 +110,14 @@ def with_safe_links(piece: Slice) -> Slice:
     So a link stays only to a file with the document's checksum. Any other becomes a plain path,
     and the next sync reads its document again.
     """
-    cut = set()
+    entries = piece.entries
     for records in piece.records.values():
-        for at, record in enumerate(records):
-            path = _local_path(record.uri) if _is_media(record) else None
-            if path is not None and not _has_its_content(record):
+        for at in _linking(records):
+            record = records[at]
+            if _local_path(record.uri) is not None and not _has_its_content(record):
                 records[at] = record._replace(uri="/" + urlsplit(record.uri).path.lstrip("/"))
-                cut.add(record.version)
-    entries = [
-        (key, entry._replace(content=b"", stamp=b"") if entry.version in cut else entry)
-        for key, entry in piece.entries
-    ]
-    return Slice(entries, piece.records)
+                entries["content"][at - len(records)] = entries["stamp"][at - len(records)] = b""
+    return piece
 
 
 def _has_its_content(record: Record) -> bool:
@@ -112,8 +125,8 @@ def _has_its_content(record: Record) -> bool:
         return True
     if not (checksum := codec.loads(record.tags).get("checksum")):
         return False
-    digest = xxhash.xxh3_128()
     with contextlib.suppress(OSError, ValueError), _opened(record.uri, float("inf")) as file:
+        digest = xxhash.xxh3_128()
         while block := file.read(1 << 20):
             digest.update(block)
         return bool(digest.hexdigest() == checksum)

@@ -1,14 +1,17 @@
 """What a rebuilt workspace has seen of the one that it came from, so that it can catch up."""
 
 import contextlib
+from itertools import compress
 from pathlib import Path
 
 from flowrt.errors import UsageError
 from flowrt.snapshots.archive import Snapshot
 from flowrt.snapshots.capture import Capture
+from flowrt.snapshots.filling import Filling
 from flowrt.store.database import Database
 
 ORIGIN_FILE = "origin.db"
+_ROWS_AT_ONCE = 1024
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS source (stamp INTEGER);
@@ -24,23 +27,42 @@ DELETE FROM source; DELETE FROM seen; DELETE FROM pending
 """
 _STATE = """
 CREATE TEMP VIEW state AS
-    SELECT collection, id, 0, content, input FROM documents WHERE version > 0
+    SELECT collection, id, 0 AS is_failure, content, input FROM documents WHERE version > 0
     UNION ALL SELECT collection, id, 1, content, input FROM failures
 """
+# The keys that are new or changed, and those that are gone. Both sides are in order of key, so
+# looking each one up is quicker than the temporary index of an EXCEPT.
+_DIFFERING = (
+    """
+    SELECT collection, id FROM state AS now WHERE NOT EXISTS (
+        SELECT 1 FROM seen WHERE (collection, id, is_failure, content, input)
+        = (now.collection, now.id, now.is_failure, now.content, now.input)
+    )
+    """,
+    """
+    SELECT collection, id FROM seen WHERE NOT iif(
+        is_failure,
+        EXISTS (SELECT 1 FROM failures WHERE (collection, id) = (seen.collection, seen.id)),
+        (SELECT version > 0 FROM documents WHERE (collection, id) = (seen.collection, seen.id)) IS 1
+    )
+    """,
+)
 IS_PENDING = "(collection, id) IN pending"
 
 
 def note_snapshot(workspace: Path, snapshot: Snapshot) -> None:
     Database.create(workspace / ORIGIN_FILE, _SCHEMA)
-    columns = ["collection", "id", "content", "input"]
-    live = (row[:-1] for row in snapshot.rows("ledger", [*columns, "version"]) if row[-1])
-    with (
-        contextlib.closing(Database(workspace / ORIGIN_FILE, write=True)) as origin,
-        origin.transaction() as db,
-    ):
-        db.execute("INSERT INTO source VALUES (?)", (snapshot.contents.source,))
-        db.executemany("INSERT INTO seen VALUES (?,?,0,?,?)", live)
-        db.executemany("INSERT INTO seen VALUES (?,?,1,?,?)", snapshot.rows("failures", columns))
+    with contextlib.closing(Database(workspace / ORIGIN_FILE, write=True)) as origin:
+        filling, names = Filling(origin, "seen"), ["collection", "id", "content", "input"]
+        with origin.transaction() as db:
+            db.execute("INSERT INTO source VALUES (?)", (snapshot.contents.source,))
+            into = f"INSERT INTO seen ({', '.join(names)}, is_failure)"
+            for part in snapshot.parts("ledger", [*names, "version"]):
+                live = [list(compress(part[name], part["version"])) for name in names]
+                origin.insert(into, [*live, [0] * len(live[0])], _ROWS_AT_ONCE)
+            for part in snapshot.parts("failures", names):
+                origin.insert(into, [*part.values(), [1] * len(part["id"])], _ROWS_AT_ONCE)
+        filling.finish()
 
 
 def note_equal(workspace: Path, source: Capture) -> None:
@@ -69,9 +91,8 @@ def list_pending(workspace: Path, source: Capture) -> int:
             "`flowrt reindex` or `flowrt restore`, and name the live workspace with -w."
         )
     with db:
-        for one, other in (("state", "seen"), ("seen", "state")):
-            differing = f"SELECT * FROM {one} EXCEPT SELECT * FROM {other}"
-            db.execute(f"INSERT OR IGNORE INTO pending SELECT collection, id FROM ({differing})")
+        for sql in _DIFFERING:
+            db.execute(f"INSERT OR IGNORE INTO pending {sql}")
     return int(db.execute("SELECT count(*) FROM pending").fetchone()[0])
 
 

@@ -1,14 +1,13 @@
 """A flow that takes stored documents, with the vectors that they had."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from flowrt import codec
-from flowrt.document import Document, Key
+from flowrt.document import Document
 from flowrt.errors import UsageError
 from flowrt.flow import Flow
 from flowrt.loading import Recipe
@@ -17,18 +16,16 @@ from flowrt.runtime.planner import is_encoder, is_indexer
 from flowrt.runtime.writes import Write
 from flowrt.snapshots.recall import STORED_VECTORS, Recall
 from flowrt.snapshots.restoring import add_rows
-from flowrt.snapshots.tables import Slice
+from flowrt.snapshots.slices import Slice
 from flowrt.sources.selection import MOVE_BYTES
 from flowrt.spec.model import ExecutorSpec, FlowSpec, PodSpec
 from flowrt.spec.schema import PodOptions
-from flowrt.store.ledger import Entry, Failure, Ledger
+from flowrt.store.ledger import Failure, Ledger
 from flowrt.store.manifest import Identity, Manifest
 from flowrt.store.shard import Record
 from flowrt.store.withholding import concealed
 
 _RECALL = ".reuse"
-# A chunk's version, digest and vector.
-StoredVector = tuple[int, bytes | None, bytes | None]
 
 
 def document_store(manifest: Manifest, place: object) -> str:
@@ -41,14 +38,7 @@ def document_store(manifest: Manifest, place: object) -> str:
     )
 
 
-def documents_in(piece: Slice, store: str) -> Iterator[tuple[Key, Entry, Document]]:
-    records: dict[int, Record] = {record.version: record for record in piece.records[store]}
-    for key, entry in piece.entries:
-        if entry.version:
-            yield key, entry, _document(records[entry.version])
-
-
-def _document(record: Record) -> Document:
+def document_of(record: Record) -> Document:
     blob, embedding, *rest = codec.loads(record.media) if record.media else (None, None)
     return Document(
         collection=record.collection, id=record.id, text=record.text, uri=record.uri,
@@ -61,15 +51,16 @@ def _chunks(given: list[dict[str, Any]]) -> list[Document]:
     return [Document(**fields).copy(chunks=_chunks(fields["chunks"])) for fields in given]
 
 
-def writes_of(piece: Slice, store: str, vectors: Iterable[StoredVector]) -> Iterator[Write]:
-    stored: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
-    for version, digest, vector in vectors:
-        if digest and vector:
-            stored[version][digest] = vector
-    for _, entry, doc in documents_in(piece, store):
-        if entry.version in stored:
-            doc.parameters[STORED_VECTORS] = stored[entry.version]
-        yield Write(doc, "index", entry.input, stamp=_voided(entry.stamp), file=entry.file)
+def writes_of(piece: Slice, store: str, reused: list[str]) -> Iterator[Write]:
+    """The documents in `store`, each with its vectors in the `reused` stores."""
+    for (input, stamp, file), record, *chunked in zip(
+        piece.live("input", "stamp", "file"), *(piece.records[name] for name in (store, *reused))
+    ):
+        doc = document_of(record)
+        chunks = (chunk for each in chunked for chunk in each.chunks)
+        if vectors := {each.digest: each.vector for each in chunks if each.digest and each.vector}:
+            doc.parameters[STORED_VECTORS] = vectors
+        yield Write(doc, "index", input, stamp=_voided(stamp), file=file)
 
 
 def _voided(stamp: bytes) -> bytes:

@@ -1,7 +1,6 @@
 """Run a snapshot's documents through a flow."""
 
 from collections.abc import Callable, Iterator
-from itertools import chain
 from pathlib import Path
 from time import monotonic
 
@@ -17,12 +16,12 @@ from flowrt.snapshots.media import with_safe_links
 from flowrt.snapshots.rebuilding import (
     Rebuild,
     carry_books,
+    document_of,
     document_store,
-    documents_in,
     writes_of,
 )
 from flowrt.snapshots.restoring import copy_rows
-from flowrt.spec.model import GATEWAY, FlowSpec
+from flowrt.spec.model import FlowSpec
 from flowrt.store.manifest import Manifest
 
 
@@ -74,9 +73,8 @@ def _open(flow: Rebuild, target: Path) -> None:
 
 
 def _writes(snapshot: Snapshot, store: str, reused: list[str]) -> Iterator[Write]:
-    for number, piece in enumerate(snapshot.slices([store])):
-        vectors = chain.from_iterable([snapshot.vectors(name, number) for name in reused])
-        yield from writes_of(with_safe_links(piece), store, vectors)
+    for piece in snapshot.slices([store, *reused]):
+        yield from writes_of(with_safe_links(piece), store, reused)
 
 
 def _changes_only_layout(snapshot: Snapshot, store: str, binding: Binding) -> bool:
@@ -86,14 +84,14 @@ def _changes_only_layout(snapshot: Snapshot, store: str, binding: Binding) -> bo
         return False
     if not (snapshot.contents.documents and all(map(is_indexer, binding.writers))):
         return False
-    if binding.shape == snapshot.manifest.shape and binding.pods[store].needs != (GATEWAY,):
-        # The stored documents have been through this flow's steps, which must not apply twice.
+    if binding.shape == snapshot.manifest.shape:
         return True
+    # Several flows have written to the workspace, and this may be the one that wrote last.
     hash_of = Hasher(binding.shape).hash_of
     return all(
-        entry.content == hash_of(doc)
+        content == hash_of(doc)
         # A media file was indexed by reference, and got its bytes from a snapshot.
-        or (doc.uri and entry.content == hash_of(doc.copy(blob=None)))
+        or (doc.uri and content == hash_of(doc.copy(blob=None)))
         for piece in snapshot.slices([store])
-        for _, entry, doc in documents_in(piece, store)
+        for (content,), doc in zip(piece.live("content"), map(document_of, piece.records[store]))
     )

@@ -1,23 +1,29 @@
 """Put a snapshot's rows straight into new shards. No executor runs."""
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import math
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from flowrt.document import owner
-from flowrt.runtime.cores import usable_cores
+from threadpoolctl import threadpool_limits
+
+from flowrt.document import owners
 from flowrt.runtime.index_run import Report
 from flowrt.snapshots import origin, staging, tables
 from flowrt.snapshots.archive import Snapshot
+from flowrt.snapshots.background import Background
+from flowrt.snapshots.filling import Filling
 from flowrt.snapshots.media import with_safe_links
+from flowrt.snapshots.slices import SLICE_ROWS, Columns, by_column, by_row, in_runs
+from flowrt.store.building import without_cycle_collection
 from flowrt.store.compaction import MAX_SEGMENT_SIZE, Compactor
 from flowrt.store.ledger import Changes, Ledger
 from flowrt.store.manifest import Manifest, StoreEntry
-from flowrt.store.shard import Record, Shard
+from flowrt.store.shard import Chunk, Record, Shard
 from flowrt.store.terms import Analyzer
 from flowrt.store.timeline import Timeline
 from flowrt.store.widths import save_widths
@@ -46,26 +52,23 @@ def restore(
 def copy_rows(snapshot: Snapshot, workspace: Path, manifest: Manifest, report: Report) -> None:
     staging.clear(workspace)
     prepare_for_writing(workspace, manifest, manifest.encoders)
-    with contextlib.ExitStack() as stack:
+    # Shards are built side by side, so threads of NumPy's own would only spin.
+    with without_cycle_collection(), threadpool_limits(1), contextlib.ExitStack() as stack:
         ledger = stack.enter_context(contextlib.closing(Ledger(workspace, write=True)))
-        stores = {
-            name: _Store(workspace, name, each, stack) for name, each in manifest.stores.items()
-        }
-        threads = stack.enter_context(ThreadPoolExecutor(usable_cores()))
+        filling = Filling(ledger.db, "documents")
         ledger.number(snapshot.contents.last_version)
-        for entries, records in map(with_safe_links, snapshot.slices(list(stores))):
-            dealt = [pair for name in stores for pair in stores[name].deal(records[name])]
-            list(threads.map(lambda pair: pair[0].add(pair[1]), dealt))
-            born = [entry.version for _, entry in entries if entry.version]
-            ledger.publish(Changes(entries, born=born), None)
-            report.sent = report.received = report.received + len(born)
-            for store in stores.values():
-                store.seal(MAX_SEGMENT_SIZE // 2)
-        for store in stores.values():
-            store.seal(1)
+        stores = [_Store(workspace, name, each, stack) for name, each in manifest.stores.items()]
+        with Background() as noting, Background() as writing:
+            noting.start(partial(origin.note_snapshot, workspace, snapshot))
+            for piece in map(with_safe_links, snapshot.slices(list(manifest.stores))):
+                changes = Changes(born=filter(None, piece.entries["version"]))
+                changes.entries = piece.entries
+                adding = map(_Store.deal, stores, piece.records.values())
+                writing.start(*chain(*adding), partial(ledger.publish, changes, None))
+                report.sent = report.received = report.received + len(changes.born)
+            writing.start(filling.finish, *(each.finish for s in stores for each in s.shards))
         for name in tables.BOOKS:
             add_rows(ledger, name, snapshot.rows(name))
-    origin.note_snapshot(workspace, snapshot)
 
 
 def add_rows(ledger: Ledger, table: str, rows: Iterable[Sequence[Any]]) -> None:
@@ -74,32 +77,50 @@ def add_rows(ledger: Ledger, table: str, rows: Iterable[Sequence[Any]]) -> None:
         db.executemany(f"REPLACE INTO {table} VALUES ({marks})", rows)
 
 
+class _NewShard:
+    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+        self._shard = stack.enter_context(contextlib.closing(Shard(folder, write=True)))
+        timeline = stack.enter_context(contextlib.closing(Timeline(folder.parent)))
+        self._compactor = Compactor(self._shard, timeline, lambda: None)
+        self._filling = Filling(self._shard.db)
+
+    def add(self, records: list[Record]) -> None:
+        self._shard.add(records)
+        # Segments of nearly the largest size, and no merging, so that each row is built once.
+        self._compactor.seal(MAX_SEGMENT_SIZE - SLICE_ROWS, growth=math.inf)
+
+    def finish(self) -> None:
+        self._compactor.seal(1, growth=math.inf)
+        self._filling.finish()
+
+
 class _Store:
     def __init__(
         self, workspace: Path, name: str, entry: StoreEntry, stack: contextlib.ExitStack
     ) -> None:
-        folders = shard_folders(workspace, name, entry)
-        self._shards = [stack.enter_context(contextlib.closing(Shard(f, True))) for f in folders]
-        timeline = stack.enter_context(contextlib.closing(Timeline(workspace)))
-        self._compactors = [Compactor(shard, timeline, lambda: None) for shard in self._shards]
+        self._folders = shard_folders(workspace, name, entry)
+        self.shards = [_NewShard(folder, stack) for folder in self._folders]
         self._analyzer = Analyzer(entry.identity.get("language", "english"))
-        self._folder = folders[0]
         self._widths: list[int] = []
 
-    def deal(self, records: Iterable[Record]) -> Iterable[tuple[Shard, list[Record]]]:
-        dealt: defaultdict[Shard, list[Record]] = defaultdict(list)
-        for record in records:
-            chunks = []
-            for chunk in record.chunks:
-                if chunk.vector and (width := len(chunk.vector) // 4) not in self._widths:
-                    # The encoder's goes last.
-                    self._widths.insert(len(self._widths) if chunk.digest else 0, width)
-                    save_widths(self._folder, self._widths)
-                chunks.append(chunk._replace(terms=self._analyzer.terms(chunk.text).tobytes()))
-            shard = self._shards[owner((record.collection, record.id), len(self._shards))]
-            dealt[shard].append(record._replace(chunks=chunks))
-        return dealt.items()
+    def deal(self, records: list[Record]) -> list[Callable[[], None]]:
+        """The jobs that add the records to their shards."""
+        columns = by_column(records, Record._fields)
+        if chunks := list(chain.from_iterable(columns["chunks"])):
+            fields = by_column(chunks, Chunk._fields)
+            self._note_widths(fields)
+            fields["terms"] = [self._analyzer.terms(text).tobytes() for text in fields["text"]]
+            chunks = by_row(Chunk, *fields.values())
+            columns["chunks"] = in_runs(chunks, map(len, columns["chunks"]))
+            records = by_row(Record, *columns.values())
+        dealt: list[list[Record]] = [[] for _ in self.shards]
+        for record, owner in zip(records, owners(columns["collection"], columns["id"], len(dealt))):
+            dealt[owner].append(record)
+        return [partial(shard.add, own) for shard, own in zip(self.shards, dealt) if own]
 
-    def seal(self, at_least: int) -> None:
-        for compactor in self._compactors:
-            compactor.seal(at_least)
+    def _note_widths(self, chunks: Columns) -> None:
+        for vector, digest in zip(chunks["vector"], chunks["digest"]):
+            if vector and (width := len(vector) // 4) not in self._widths:
+                # The encoder's goes last.
+                self._widths.insert(len(self._widths) if digest else 0, width)
+                save_widths(self._folders[0], self._widths)

@@ -1,17 +1,17 @@
 """A workspace's rows as Parquet tables that any tool can read, and back."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from itertools import chain, repeat
+from typing import Any
 
 import numpy as np
 import orjson
 import pyarrow as pa
 
 from flowrt import codec
-from flowrt.document import Key
-from flowrt.store.ledger import Entry
+from flowrt.snapshots.slices import Columns, Slice, by_column, by_row, in_runs
 from flowrt.store.manifest import StoreEntry
 from flowrt.store.shard import Chunk, Record
 
@@ -20,6 +20,8 @@ _JSON = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
 _KEY = {"collection": _TEXT, "id": _TEXT}
 # `exact_tags` is MessagePack, and is set only where JSON would change a value.
 _TAGS = {"tags": _TEXT, "exact_tags": _BYTES}
+# `exact_media` is MessagePack too: a blob that is an array, and chunks that came with it.
+_MEDIA = {"blob": _BYTES, "embedding": _VECTOR, "exact_media": _BYTES}
 _FROM_INPUT = {"stamp": _BYTES, "file": _TEXT}
 
 # Each has the columns of the ledger's own table, in their order.
@@ -38,11 +40,7 @@ BOOKS = {
     ),
 }
 RECORDS = pa.schema(
-    _KEY
-    | {"version": _NUMBER, "text": _TEXT, "uri": _TEXT, "mime_type": _TEXT}
-    | _TAGS
-    # `exact_media` is MessagePack too: a blob that is an array, and chunks that came with it.
-    | {"blob": _BYTES, "embedding": _VECTOR, "exact_media": _BYTES}
+    _KEY | {"version": _NUMBER, "text": _TEXT, "uri": _TEXT, "mime_type": _TEXT} | _TAGS | _MEDIA
 )
 CHUNKS = pa.schema(
     _KEY
@@ -52,17 +50,13 @@ CHUNKS = pa.schema(
 )
 
 
-class Slice(NamedTuple):
-    """Some keys of the ledger and, by store, the records of those that are live."""
-
-    entries: list[tuple[Key, Entry]]
-    records: dict[str, list[Record]]
+# By store, the names of its table of records and its table of chunks.
+Names = dict[str, tuple[str, str | None]]
 
 
-def table_names(stores: Mapping[str, StoreEntry]) -> dict[str, tuple[str, str | None]]:
-    """By store, its table of records and its table of chunks."""
-    names: dict[str, tuple[str, str | None]] = {}
-    counts: defaultdict[str, int] = defaultdict(int)
+def table_names(stores: Mapping[str, StoreEntry]) -> Names:
+    names: Names = {}
+    counts: Counter[str] = Counter()
     for name, store in stores.items():
         counts[store.holds] += 1
         nth = f"_{counts[store.holds]}" if counts[store.holds] > 1 else ""
@@ -71,40 +65,42 @@ def table_names(stores: Mapping[str, StoreEntry]) -> dict[str, tuple[str, str | 
     return names
 
 
-def schemas_of(stores: Mapping[str, StoreEntry]) -> dict[str, pa.Schema]:
+def schemas_of(names: Names) -> dict[str, pa.Schema]:
     """The tables that have a part for each slice."""
     schemas = {"ledger": LEDGER}
-    for own, chunks in table_names(stores).values():
+    for own, chunks in names.values():
         schemas |= {own: RECORDS} | ({chunks: CHUNKS} if chunks else {})
     return schemas
 
 
-def table_of(rows: Sequence[Sequence[Any]], schema: pa.Schema) -> pa.Table:
-    columns = zip(*rows) if rows else [()] * len(schema)
+def table_of(columns: Mapping[str, Sequence[Any]], schema: pa.Schema) -> pa.Table:
+    """A vector is given as the bytes of its floats."""
     arrays = [
-        _vector_array(values) if field.type == _VECTOR else pa.array(values, field.type)
-        for values, field in zip(columns, schema)
+        _vector_array(columns[name]) if kind == _VECTOR else pa.array(columns[name], kind)
+        for name, kind in zip(schema.names, schema.types)
     ]
     return pa.Table.from_arrays(arrays, schema=schema)
 
 
-def rows_of(table: pa.Table) -> Iterator[tuple[Any, ...]]:
-    """A vector comes as the bytes of its floats."""
-    return zip(*(_vectors(c) if pa.types.is_list(c.type) else c.to_pylist() for c in table.columns))
+def columns_of(table: pa.Table) -> Columns:
+    return {name: _values(table[name].combine_chunks()) for name in table.column_names}
 
 
 def _vector_array(vectors: Sequence[bytes | None]) -> pa.Array:
-    offsets = np.cumsum([0, *(len(each or b"") // 4 for each in vectors)], dtype=np.int32)
-    floats = np.frombuffer(b"".join(filter(None, vectors)), np.float32)
-    absent = pa.array([each is None for each in vectors], pa.bool_())
-    return pa.ListArray.from_arrays(offsets, floats, _VECTOR, mask=absent)
+    raw = pa.array(vectors, _BYTES)
+    _, ends, data = raw.buffers()
+    offsets = np.frombuffer(ends, np.int32, len(raw) + 1) // 4
+    floats = np.frombuffer(data, np.float32, offsets[-1])
+    return pa.ListArray.from_arrays(offsets, floats, _VECTOR, mask=raw.is_null())
 
 
-def _vectors(column: pa.ChunkedArray) -> Iterator[bytes | None]:
-    for array in column.chunks:
-        floats, offsets = array.values.to_numpy(), array.offsets.to_pylist()
-        for start, end in pairwise(offsets):
-            yield floats[start:end].tobytes() or None
+def _values(array: pa.Array) -> list[Any]:
+    if pa.types.is_list(array.type):
+        offsets = pa.py_buffer(array.offsets.to_numpy() * 4)
+        buffers = [array.buffers()[0], offsets, pa.py_buffer(array.values.to_numpy())]
+        array = pa.Array.from_buffers(_BYTES, len(array), buffers)
+    values: list[Any] = array.to_pylist()
+    return values
 
 
 def _tag_cells(packed: bytes) -> tuple[str, bytes | None]:
@@ -138,36 +134,50 @@ def _packed_media(blob: bytes | None, vector: bytes | None, exact: bytes | None)
     return codec.dumps([array if blob is None else blob, embedding, *rest])
 
 
-def record_table(records: Iterable[Record]) -> pa.Table:
-    rows = [
-        (r.collection, r.id, r.version, r.text, r.uri, r.mime_type)  # noqa: RUF005
-        + _tag_cells(r.tags)
-        + _media_cells(r.media)
-        for r in records
-    ]
-    return table_of(rows, RECORDS)
+def tables_of(piece: Slice, names: Names) -> dict[str, pa.Table]:
+    made = {"ledger": table_of(piece.entries, LEDGER)}
+    # The stores mostly hold the same tags, and many chunks do.
+    tag_cells = cache(_tag_cells)
+
+    def with_tags(columns: Columns) -> Columns:
+        return columns | by_column(list(map(tag_cells, columns["tags"])), _TAGS)
+
+    for store, (own, chunk_table) in names.items():
+        records = by_column(piece.records[store], Record._fields)
+        media = by_column(list(map(_media_cells, records["media"])), _MEDIA)
+        made[own] = table_of(with_tags(records) | media, RECORDS)
+        if chunk_table:
+            chunks = by_column(list(chain.from_iterable(records["chunks"])), Chunk._fields)
+            chunks["chunk_id"] = chunks["id"]
+            counts = list(map(len, records["chunks"]))
+            for name in (*_KEY, "version"):
+                chunks[name] = np.array(records[name], object).repeat(counts).tolist()
+            made[chunk_table] = table_of(with_tags(chunks), CHUNKS)
+    return made
 
 
-def chunk_table(records: Iterable[Record]) -> pa.Table:
-    rows = [
-        (r.collection, r.id, r.version, c.id, c.text, *_tag_cells(c.tags), c.digest, c.vector)
-        for r in records
-        for c in r.chunks
-    ]
-    return table_of(rows, CHUNKS)
+def records_of(parts: Mapping[str, pa.Table], names: Names) -> Iterator[list[Record]]:
+    """Each store's, in turn. Their chunks have no terms."""
+    packed_tags = cache(_packed_tags)
+
+    def with_tags(columns: Columns) -> Columns:
+        return columns | {"tags": list(map(packed_tags, *map(columns.__getitem__, _TAGS)))}
+
+    for own, chunk_table in names.values():
+        records = with_tags(columns_of(parts[own]))
+        records["media"] = list(map(_packed_media, *map(records.__getitem__, _MEDIA)))
+        records["chunks"] = [()] * len(parts[own])
+        if chunk_table:
+            chunks = with_tags(columns_of(parts[chunk_table].drop_columns(list(_KEY))))
+            chunks |= {"id": chunks["chunk_id"], "terms": [b""] * len(chunks["text"])}
+            made = by_row(Chunk, *map(chunks.__getitem__, Chunk._fields))
+            records["chunks"] = in_runs(made, _counts(chunks["version"], records["version"]))
+        yield by_row(Record, *map(records.__getitem__, Record._fields))
 
 
-def records_of(records: pa.Table, chunks: pa.Table | None) -> list[Record]:
-    """Their chunks have no terms."""
-    chunks_of: defaultdict[int, list[Chunk]] = defaultdict(list)
-    for version, id, text, tags, exact, digest, vector in (
-        rows_of(chunks.drop_columns(list(_KEY))) if chunks else ()
-    ):
-        chunks_of[version].append(Chunk(id, _packed_tags(tags, exact), digest, vector, text, b""))
-    return [
-        Record(
-            version, collection, id, chunks_of[version], _packed_tags(tags, exact),
-            uri, mime_type, text, _packed_media(*media),
-        )
-        for collection, id, version, text, uri, mime_type, tags, exact, *media in rows_of(records)
-    ]  # fmt: skip
+def _counts(of_chunks: list[int], of_records: list[int]) -> list[int]:
+    """How many chunks each record has, by their versions."""
+    counts = list(map(Counter(of_chunks).get, of_records, repeat(0)))
+    if np.repeat(of_records, counts).tolist() != of_chunks:
+        raise ValueError("the chunks are not in the order of their records")
+    return counts

@@ -2,12 +2,18 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from flowrt.runtime.streams import in_requests
-from flowrt.snapshots import capture, tables
+from flowrt.snapshots import tables
 from flowrt.snapshots.archive import Contents, Draft
+from flowrt.snapshots.background import Background
+from flowrt.snapshots.capture import Capture
+from flowrt.snapshots.media import Files
+from flowrt.snapshots.slices import SLICE_BYTES, SLICE_ROWS, by_column
+from flowrt.store.building import without_cycle_collection
 from flowrt.store.workspace import shard_folders
 
 log = logging.getLogger("flowrt")
@@ -17,20 +23,18 @@ Row = tuple[Any, ...]
 
 def take_snapshot(workspace: Path, destination: str) -> dict[str, Any]:
     """Returns what it holds."""
-    with capture.Capture(workspace) as live:
+    files = Files()
+    with Capture(workspace) as live, without_cycle_collection():
         draft = Draft(destination)
         _warn_of_other_data(live)
         contents = Contents(source=live.stamp, workspace=live.manifest)
         names = tables.table_names(live.manifest.stores)
-        for entries, records in live.slices(list(names)):
-            draft.add("ledger", tables.table_of([k + entry for k, entry in entries], tables.LEDGER))
-            for store, (own, chunks) in names.items():
-                draft.add(own, tables.record_table(records[store]))
-                if chunks:
-                    draft.add(chunks, tables.chunk_table(records[store]))
+        with Background() as writing:
+            for piece in files.added_to(live.slices(list(names))):
+                writing.start(partial(draft.add, tables.tables_of(piece, names)))
         for name, schema in tables.BOOKS.items():
             for rows in _groups(live.books.execute(f"SELECT * FROM {name}")):
-                draft.add(name, tables.table_of(rows, schema))
+                draft.add({name: tables.table_of(by_column(rows, schema.names), schema)})
         sql = "SELECT count(*), coalesce(max(version), 0) FROM documents WHERE version > 0"
         contents.documents, contents.last_version = live.books.execute(sql).fetchone()
         draft.finish(contents)
@@ -44,8 +48,8 @@ def take_snapshot(workspace: Path, destination: str) -> dict[str, Any]:
         "chunks": rows_in(*(chunks for _, chunks in names.values())),
         "failed": rows_in("failures"),
         "bytes": sum(part.bytes for parts in contents.tables.values() for part in parts),
-        "missing_files": live.files.problems["missing"],
-        "changed_files": live.files.problems["changed"],
+        "missing_files": files.problems["missing"],
+        "changed_files": files.problems["changed"],
     }
 
 
@@ -55,12 +59,12 @@ def _groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
     def weigh(row: Row) -> int:
         return sum(len(cell) for cell in row if isinstance(cell, str | bytes))
 
-    groups = in_requests(rows, capture.SLICE_ROWS, lambda: capture.SLICE_BYTES, weigh)
+    groups = in_requests(rows, SLICE_ROWS, lambda: SLICE_BYTES, weigh)
     yield next(groups, ([], 0))[0]
     yield from (group for group, _ in groups)
 
 
-def _warn_of_other_data(live: capture.Capture) -> None:
+def _warn_of_other_data(live: Capture) -> None:
     stores = live.manifest.stores.items()
     ours = {
         folder for name, store in stores for folder in shard_folders(live.workspace, name, store)

@@ -7,6 +7,7 @@ from PIL import Image
 from snapshots.test_reindex import rebuild, snapshot_of
 
 from flowrt import Document, Flow
+from flowrt.snapshots import media
 from flowrt.snapshots.restoring import restore
 from flowrt.store.catalog import Catalog
 
@@ -79,3 +80,17 @@ def test_a_file_that_became_a_link_to_a_secret_is_left_out(project):
     assert "no image or video" in project.run("snapshot", "copy", status=3).stderr
     restore(snapshot_of(project), project.folder / "new", None, False)
     assert stored(project.folder / "new")["a"].blob is None
+
+
+def test_files_count_towards_the_size_of_a_part(project, monkeypatch):
+    monkeypatch.setattr(media, "SLICE_BYTES", 250)
+    docs = []
+    for n in range(7):
+        (path := project.folder / f"{n}.bin").write_bytes(bytes([n]) * 100)
+        docs += [Document(id=f"file{n}", uri=path.as_uri()), Document(id=f"text{n}", text="oil")]
+    write(project, docs)
+    snapshot = snapshot_of(project)
+    assert [part.rows for part in snapshot.contents.tables["documents"]] == [6, 6, 2]
+    restore(snapshot, project.folder / "restored", None, False)
+    blobs = [doc.blob for doc in stored(project.folder / "restored").values()]
+    assert blobs == [blob for n in range(7) for blob in (bytes([n]) * 100, None)]

@@ -1,9 +1,11 @@
+import contextlib
 import hashlib
 import json
 import os
 import random
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import uuid
@@ -17,11 +19,12 @@ from snapshots.states import answers, encoded, index, sentences, state_of, texts
 
 from flowrt import Document, Flow, codec
 from flowrt.errors import UsageError
-from flowrt.snapshots import staging, tables
+from flowrt.snapshots import capture, staging, tables
 from flowrt.snapshots.archive import Snapshot, _checksum
 from flowrt.snapshots.restoring import restore
+from flowrt.snapshots.slices import Slice, by_column
 from flowrt.snapshots.taking import take_snapshot
-from flowrt.store.shard import Record
+from flowrt.store.shard import Chunk, Record
 
 TEXTS = {f"d{n}": sentences(random.Random(n)) for n in range(12)}
 
@@ -59,9 +62,15 @@ def test_any_record_comes_back_exactly(tags, blob, has_vector):
     vector = np.array([0.1, -2], np.float32) if has_vector else None
     media = codec.dumps([blob, vector]) if has_vector or blob is not None else None
     record = Record(7, "c", "i", [], codec.dumps(tags), "u", "m", "t\0", media)
-    table = tables.record_table([record])
-    json.loads(table["tags"][0].as_py())
-    assert tables.records_of(table, None) == [record]
+    chunks = [
+        Chunk("a", record.tags, None, None, "", b""),
+        Chunk("b", b"\x80", b"d", b"1234", "t", b""),
+    ]
+    records = [record._replace(version=6, chunks=chunks), record]
+    names = {"store": ("own", "chunks")}
+    parts = tables.tables_of(Slice(by_column([], tables.LEDGER.names), {"store": records}), names)
+    json.loads(parts["own"]["tags"][0].as_py())
+    assert list(tables.records_of(parts, names)) == [records]
 
 
 def test_sync_goes_on_after_a_restore(project):
@@ -241,3 +250,24 @@ def test_a_killed_restore_leaves_the_old_or_is_finished_by_a_rerun(project, snap
         restore(source, target, None, replace=True)
         assert state_of(target) == wanted and not list(target.glob(".*"))
     assert outcomes == {True, False}
+
+
+def test_restored_files_are_set_up_as_any_others(project, snapshot):
+    def layout(path):
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            mode = db.execute("PRAGMA journal_mode").fetchall()
+            return mode + db.execute("SELECT sql FROM sqlite_master ORDER BY name").fetchall()
+
+    restore(Snapshot(str(snapshot)), new := project.folder / "new", None, False)
+    for path in project.workspace.rglob("*.db"):
+        assert layout(new / path.relative_to(project.workspace)) == layout(path)
+
+
+def test_large_chunks_make_small_parts(project, monkeypatch):
+    monkeypatch.setattr(capture, "SLICE_BYTES", 10_000)
+    flow = project.write("chunks.yml", "{pods: [{name: chunk_idx, uses: ChunkIndexer}]}")
+    with Flow.load(flow, project.workspace, lazy=True) as running:
+        running.index(Document(id=n, embedding=np.ones(1000) + n) for n in range(20))
+    take_snapshot(project.workspace, path := str(project.folder / "snapshot"))
+    rows = [part.rows for part in Snapshot(path).contents.tables["chunks"]]
+    assert sum(rows) == 20 and max(rows) == 3
