@@ -16,7 +16,7 @@ import click
 
 from flowrt.cli import commands
 from flowrt.cli.options import Command, Section
-from flowrt.cli.output import INTERRUPTED, note
+from flowrt.cli.output import INTERRUPTED, note, stopping
 from flowrt.errors import FlowrtError
 
 # A wrapper such as `timeout` or `uv run` passes on a signal that its child has already got.
@@ -33,6 +33,7 @@ def _interruptible() -> Iterator[None]:
         nonlocal first
         if not first:
             first = monotonic()
+            stopping.set()
             raise KeyboardInterrupt
         if monotonic() - first > _ECHO_SECONDS:
             with contextlib.suppress(OSError):

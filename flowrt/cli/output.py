@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import threading
 from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 
 # Exit statuses, besides those of errors.
 SOME_FAILED, INTERRUPTED = 3, 130
+
+# Set by the first Ctrl-C, after which a run still waits for its documents in flight.
+stopping = threading.Event()
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LINES_AT_ONCE = 64

@@ -14,7 +14,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from flowrt.cli.output import console, excerpt, note, plain, print_json, table
+from flowrt.cli.output import console, excerpt, note, plain, print_json, stopping, table
 from flowrt.runtime.bottleneck import bottleneck_line, busiest_pod, busy_share
 from flowrt.runtime.index_run import Report
 from flowrt.runtime.writes import Write
@@ -23,6 +23,7 @@ from flowrt.spec.model import FlowSpec
 
 OUTCOMES = ("indexed", "unchanged", "dropped", "deleted", "failed")
 _SHOWN_FAILURES = 10
+_STOPPING = "stopping in a few seconds; Ctrl-C again quits at once, and is safe"
 
 
 @dataclass
@@ -71,7 +72,8 @@ def _print_ending(report: Report, as_json: bool, display: Display, finished: boo
     elif display.nothing and not (report.received or changed):
         console().print(display.nothing)
     else:
-        print_summary(report, skipped, display.spec)
+        # What held back a run that was cut short says little.
+        print_summary(report, skipped, display.spec if finished else None)
     sys.stdout.flush()
 
 
@@ -95,15 +97,14 @@ def _frame(report: Report, expected: int | None, seconds: float) -> RenderableTy
     parts = [f"{rate:,.0f} docs/s"]
     if expected and rate and expected > report.received:
         parts.append(f"{timedelta(seconds=round((expected - report.received) / rate))} left")
-    parts.append(
-        f"sent {report.sent:,}, received {report.received:,}, "
-        f"pending {report.sent - report.received:,}"
-    )
-    if report.failed:
-        parts.append(f"{report.failed:,} failed")
     if busiest := busiest_pod(report.pods):
         parts.append(f"busiest: {busiest}")
-    return Group(ProgressBar(expected, report.received, width=60), Text("\n" + " · ".join(parts)))
+    pace = _STOPPING if stopping.is_set() else " · ".join(parts)
+    counts = f"sent {report.sent:,}, received {report.received:,}, "
+    counts += f"pending {report.sent - report.received:,}"
+    if report.failed:
+        counts += f" · {report.failed:,} failed"
+    return Group(ProgressBar(expected, report.received, width=60), Text(f"\n{pace}\n{counts}"))
 
 
 def summary(report: Report) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def make_app(service: Service, access: Access, needs_token: bool) -> FastAPI:
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
     if error.status_code != 405:
-        raise Refusal(error.status_code, f"{error.detail}; /openapi.json lists the routes", "path")
+        raise Refusal(error.status_code, "there is no such route; /openapi.json lists them", "path")
     path = request.scope["path"]
     routes = [route for route in request.app.routes if isinstance(route, Route)]
     methods = {

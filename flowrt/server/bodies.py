@@ -64,10 +64,12 @@ TextOr = Annotated[
 _TextId = Annotated[str, Field(min_length=1, max_length=MAX_ID_CHARACTERS)]
 Id = Annotated[_TextId, BeforeValidator(_as_id, _TextId | int)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
-Sort = Annotated[str, Field(max_length=MAX_NAME, pattern=r"^(?:[^-]|-[\s\S])")]
-FieldName = Annotated[
-    str, Field(max_length=MAX_NAME, pattern=rf"^(?:{'|'.join(MATCH_FIELDS)}|tags\.[\s\S]+)$")
+# These patterns are only for the OpenAPI file: Query says in words what is wrong.
+Sort = Annotated[
+    str, Field(max_length=MAX_NAME, json_schema_extra={"pattern": r"^(?:[^-]|-[\s\S])"})
 ]
+_FIELD_NAME = rf"^(?:{'|'.join(MATCH_FIELDS)}|tags\.[\s\S]+)$"
+FieldName = Annotated[str, Field(max_length=MAX_NAME, json_schema_extra={"pattern": _FIELD_NAME})]
 TopK = Annotated[int, Field(ge=1, le=MAX_TOP_K), BeforeValidator(_whole)]
 Offset = Annotated[int, Field(ge=0, le=MAX_DEPTH - MAX_TOP_K), BeforeValidator(_whole)]
 Facets = Annotated[list[Name], Field(max_length=MAX_FACETS, description="Tags to count values of.")]
@@ -122,7 +124,9 @@ class SearchBody(SearchOptions, Body):
 class SearchParameters(SearchOptions):
     model_config = ConfigDict(extra="forbid")
 
-    q: str = Field(max_length=MAX_QUERY_CHARACTERS, description="The query, as text.")
+    q: str = Field(
+        max_length=MAX_QUERY_CHARACTERS, description="The query, as text.", examples=["oil prices"]
+    )
     filter: str | None = Field(None, description="A filter, as JSON.")
 
 

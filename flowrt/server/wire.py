@@ -1,11 +1,13 @@
 """JSON in and out, and the one shape of an error."""
 
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, get_type_hints
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from flowrt.errors import suggest
 from flowrt.json_text import to_json
@@ -52,11 +54,16 @@ def malformed(field: str, problem: str) -> Refusal:
     return Refusal(400, f"`{field}`: {problem}", field)
 
 
-def invalid(error: Mapping[str, Any], known: Iterable[str] = ()) -> Refusal:
+def invalid(error: Mapping[str, Any], known: Mapping[str, FieldInfo]) -> Refusal:
     """One of pydantic's errors. `known` holds the fields of the outermost object."""
     parts = [part for part in error["loc"] if part not in (TEXT_ITEM, OBJECT_ITEM)]
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in parts)
     problem = error["msg"].removeprefix("Value error, ")
+    problem = re.sub(r"^(Input|String|List) should", "it should", problem)
+    if error["type"] == "missing":
+        problem = "it is missing"
+        if (field := known.get(parts[0])) and field.examples and len(parts) == 1:
+            problem += f"; an example is {to_json(field.examples[0]).decode()}"
     if error["type"] == "extra_forbidden":
         hint = suggest(parts[0][:80], known) if len(parts) == 1 else _ITEM_HINT
         problem = f"there is no such field. {hint}"

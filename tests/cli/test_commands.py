@@ -173,3 +173,10 @@ def test_a_run_that_nobody_listens_to_finishes_and_tells_of_its_failures(project
         run = project.start("index", "index.yml", "notes", *more, stdout=closed, stderr=closed)
     assert run.wait() == 3
     assert project.json("status")["documents"] == 1
+
+
+def test_sql_rows_too_wide_for_a_terminal_come_as_blocks(indexed):
+    terminal = os.environ | {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "30"}
+    query = "SELECT id, text AS a, text AS b, text AS c FROM documents WHERE id = 'tea'"
+    assert indexed.run("sql", query, env=terminal).stdout.startswith("id  tea\na   ")
+    assert indexed.run("sql", query).stdout.split()[:4] == ["id", "a", "b", "c"]

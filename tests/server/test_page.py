@@ -217,3 +217,12 @@ def test_a_product_is_headed_by_its_name(page, start, new_project):
 def test_a_misspelt_tag_in_the_filter_is_named(page, server):
     page.goto(f'{server.url}/?q=boats&filter={{"N":1}}')
     expect(page.locator(".notice p")).to_have_text("No document has the tag N. Did you mean n?")
+
+
+def test_titles_and_timestamps_make_no_facets(page, start, new_project):
+    server = start(new_project(), "serve", "index.yml")
+    shared = {"kind": "boat", "seen": "2020-01-02T03:04:05Z"}
+    tags = [shared | {"title": f"Boat {max(n, 1)}"} for n in range(9)]
+    server.index(*({"id": n, "text": "Boats.", "tags": each} for n, each in enumerate(tags)))
+    page.goto(f"{server.url}/?q=boats")
+    expect(page.locator("#facets span")).to_have_text(["kind"])

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -128,26 +129,29 @@ def _session(
 
 
 def _show(reader: "pa.RecordBatchReader") -> None:
+    """As a table or, where the terminal is too narrow for that, as one block for each row."""
     import pyarrow as pa
 
     from flowrt.analytics.output import as_text, rows_of
 
-    shown, screen, count = table(), console(), 0
-    for field in reader.schema:
-        kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
-        is_number = any(is_kind(field.type) for is_kind in kinds)
-        shown.add_column(
-            excerpt(field.name), justify="right" if is_number else "left", overflow="fold"
-        )
-    for batch in reader:
-        for row in rows_of(batch[: _MAX_SHOWN - count]):
-            shown.add_row(*(excerpt(as_text(value), 120) for value in row))
-        if (count := count + len(batch)) > _MAX_SHOWN:
-            break
-    # Columns that do not fit would be left out.
-    screen.width = max(
-        screen.width if screen.is_terminal else 10_000, _MIN_COLUMN * len(reader.schema)
-    )
-    screen.print(shown)
-    if count > _MAX_SHOWN:
+    every_row = (row for batch in reader for row in rows_of(batch[: _MAX_SHOWN + 1]))
+    rows = [[excerpt(as_text(v), 120) for v in row] for row in islice(every_row, _MAX_SHOWN + 1)]
+    names, screen = [excerpt(name) for name in reader.schema.names], console()
+    widths = (min(_MIN_COLUMN, max(map(len, column)) + 3) for column in zip(names, *rows))
+    if not screen.is_terminal:
+        # Columns that do not fit would be left out.
+        screen.width = max(10_000, _MIN_COLUMN * len(names))
+    if rows and sum(widths) > screen.width:
+        margin = max(map(len, names))
+        for row in rows[:_MAX_SHOWN]:
+            click.echo("".join(f"{name:{margin}}  {cell}\n" for name, cell in zip(names, row)))
+    else:
+        shown, kinds = table(), (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+        for name, field in zip(names, reader.schema):
+            is_number = any(is_kind(field.type) for is_kind in kinds)
+            shown.add_column(name, justify="right" if is_number else "left", overflow="fold")
+        for row in rows[:_MAX_SHOWN]:
+            shown.add_row(*row)
+        screen.print(shown)
+    if len(rows) > _MAX_SHOWN:
         note(f"note: these are the first {_MAX_SHOWN:,} rows; --format csv gives all")

@@ -4,12 +4,18 @@ import { byId, element } from "./dom.js";
 
 const MAX_FACETS = 5;
 const MAX_LENGTH = 60;
+const TIMESTAMP = /^\d{4}-\d\d-\d\d[T ]\d\d:/;
+
+const isCountable = (value) => typeof value !== "object" && String(value).length <= MAX_LENGTH && !TIMESTAMP.test(value);
+
+/** Titles and the like repeat now and then, but most of their values stand alone. */
+const mostlyRepeat = (values) => values.reduce((sum, { count }) => sum + (count > 1 ? count : -1), 0) >= 0;
 
 /** The tags worth counting: those with short values, and those that repeat first. */
 function tagsOf(matches) {
   const seen = new Map();
   for (const [name, value] of matches.flatMap((match) => Object.entries(match.tags))) {
-    const values = [value].flat().filter((each) => typeof each !== "object" && String(each).length <= MAX_LENGTH);
+    const values = [value].flat().filter(isCountable);
     if (name && values.length) seen.set(name, [...(seen.get(name) ?? []), ...values]);
   }
   const variety = (name) => new Set(seen.get(name)).size / seen.get(name).length;
@@ -45,10 +51,10 @@ export async function showFacets(matches, filter, count, apply) {
   };
   const rows = tags
     .map((name) => [name, facets[name].filter(({ value }) => !Number.isInteger(value) || Number.isSafeInteger(value))])
-    .filter(([name, values]) => values.some(({ value, count }) => count > 1 || isChosen(name, value)))
+    .filter(([name, values]) => values.length && (mostlyRepeat(values) || values.some(({ value }) => isChosen(name, value))))
     .slice(0, MAX_FACETS)
     .map(([name, values]) =>
-      element("div", { role: "group", ariaLabel: name }, element("span", {}, name), values.map((each) => choice(name, each))),
+      element("div", { role: "group", ariaLabel: name }, element("span", {}, name), element("div", {}, values.map((each) => choice(name, each)))),
     );
   byId("facets").replaceChildren(...rows);
   byId("facets").hidden = !rows.length;
