@@ -119,7 +119,7 @@ def _check_and_repair(folder: Path, number: int, shards: int) -> list[str]:
         contextlib.closing(Timeline(folder.parent)) as timeline,
     ):
         keys = shard.db.stream("SELECT collection, id FROM records")
-        while block := list(islice(keys, _KEYS_AT_ONCE)):
+        while shards > 1 and (block := list(islice(keys, _KEYS_AT_ONCE))):
             collections, ids = zip(*block)
             for id, found in zip(ids, owners(collections, ids, shards)):
                 if found != number:
