@@ -4,14 +4,14 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from flowrt.errors import UsageError, nearest, suggest
-from flowrt.executor import Executor
+from flowrt.executor import Encoder, Executor
 
 _UNIONS = (Union, UnionType)
 _WORK = ("process", "process_batch", "search", "index", "delete", "delete_documents")
@@ -58,24 +58,60 @@ def _rebuild(annotation: Any, plain: Any) -> Any:
 
 
 def load_class(module: str, name: str) -> type[Executor]:
-    classes = executors_in(load_module(module))
+    classes = executors_in(loaded := load_module(module))
     if name not in classes:
-        where = Path(module).name
-        raise UsageError(f"{where} has no Executor subclass `{name}`. {suggest(name, classes)}")
-    check_hooks(classes[name])
+        is_class = isinstance(vars(loaded).get(name), type)
+        fix = f"Write `class {name}(flowrt.Executor)`." if is_class else suggest(name, classes)
+        raise UsageError(f"{Path(module).name} has no Executor subclass `{name}`. {fix}")
+    check_class(classes[name])
     return classes[name]
 
 
-def check_hooks(cls: type[Executor]) -> None:
-    """Refuse a class whose code would never run, and so let every document pass unchanged."""
-    for hook in _WORK:
-        if inspect.isgeneratorfunction(method := getattr(cls, hook)) or inspect.isasyncgenfunction(
-            method
-        ):
-            raise UsageError(
-                f"{cls.__name__}.{hook} must not yield. Change documents in place, and set "
-                "`doc.chunks` to make several of one."
-            )
+def check_class(cls: type[Executor]) -> None:
+    """Refuse a class that would fail on every document, or let every one pass unchanged."""
+    _check_attributes(cls)
+    for name, method in inspect.getmembers(Encoder if issubclass(cls, Encoder) else Executor):
+        if inspect.isroutine(method) and not name.startswith("_"):
+            _check_override(cls, name, method)
+    _check_that_it_works(cls)
+
+
+def _check_attributes(cls: type[Executor]) -> None:
+    if cls.level not in ("documents", "chunks"):
+        raise UsageError(f'{cls.__name__}.level must be "documents" or "chunks"')
+    for name, value in (("media_types", cls.media_types), ("tuning", cls.tuning)):
+        # As of `frozenset("key")`.
+        if len(value) > 2 and all(len(each) == 1 for each in value):
+            raise UsageError(f'{cls.__name__}.{name} must hold whole names, as in `("name",)`')
+
+
+def _check_override(cls: type[Executor], name: str, base: Callable[..., Any]) -> None:
+    own = getattr(cls, name)
+    if not (inspect.isfunction(own) or inspect.ismethod(own)):
+        return
+    if name in _WORK and (inspect.isgeneratorfunction(own) or inspect.isasyncgenfunction(own)):
+        raise UsageError(
+            f"{cls.__name__}.{name} must not yield. Change documents in place, and set "
+            "`doc.chunks` to make several of one."
+        )
+    declared = [
+        n for n, each in inspect.signature(base).parameters.items() if each.default is each.empty
+    ]
+    given = [each for each in declared if each != "self"]
+    is_plain = inspect.isfunction(inspect.getattr_static(cls, name))
+    takes_self = is_plain and "self" in declared
+    try:
+        inspect.signature(own, follow_wrapped=False).bind(*given, *["self"] * takes_self)
+    except TypeError:
+        first, mark = ("self", "") if "self" in declared else ("cls", "@classmethod ")
+        wanted = f"{mark}def {name}({', '.join([first, *given])})"
+        raise UsageError(f"{cls.__name__}.{name} must be written `{wanted}`") from None
+
+
+def _check_that_it_works(cls: type[Executor]) -> None:
+    is_bare = issubclass(cls, Encoder) and cls.encode is Encoder.encode
+    if is_bare and cls.process_batch is Encoder.process_batch and cls.search is Encoder.search:
+        raise UsageError(f"{cls.__name__} must define `encode(self, docs, queries)`")
     if any(map(cls.overrides, _WORK)):
         return
     for name, _ in inspect.getmembers(cls, inspect.isfunction):

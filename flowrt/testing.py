@@ -18,7 +18,7 @@ from flowrt.document import Document
 from flowrt.errors import DocumentError
 from flowrt.executor import Called, Context, Executor
 from flowrt.flow import Flow, StrPath
-from flowrt.loading import check_hooks
+from flowrt.loading import check_class
 from flowrt.runtime.async_runner import AsyncRunner, finished
 from flowrt.runtime.runner import Runner
 from flowrt.runtime.thread_launcher import ThreadLauncher
@@ -40,7 +40,7 @@ class Bench:
     """An open executor, called as a worker calls it: documents are packed both ways."""
 
     def __init__(self, executor: Executor, context: Context, batch_size: int | None = None) -> None:
-        check_hooks(type(executor))
+        check_class(type(executor))
         self.executor, self.context = executor, context
         self._loop, size = asyncio.Runner(), batch_size or executor.default_batch_size
         if executor.is_async():

@@ -66,9 +66,7 @@ JOINS = (
 
 # A pattern for the value of `uses`, and what to write instead.
 REFUSED_USES = {
-    r"(docker|jinahub|jinahub\+docker|jinaai(\+docker)?)://.*|[\w.-]+/[\w.-]+(?<!\.py)(:.+)?": (
-        _CONTAINER
-    ),
+    r"(docker|jinahub|jinaai)(\+docker)?://.*|jinaai/hub.*|[\w.-]+/[\w.-]+(?<!\.py):.+": _CONTAINER,
     "_index|NumpyIndexer|CompoundIndexer|FaissIndexer|AnnoyIndexer": Refused("use `ChunkIndexer`"),
     "BinaryPbIndexer|BasePbIndexer|DocPbIndexer": Refused("use `DocumentIndexer`"),
     "SimpleAggregateRanker|MinRanker|MaxRanker": Refused("use `Ranker`, with `aggregate`"),
@@ -82,7 +80,7 @@ def translate_flow(value: dict[str, Any], root: Place) -> None:
     ignored = _translate("flow", value, root)
     if isinstance(value.get("gateway"), dict) and isinstance(value.get("with") or {}, dict):
         for name in value["gateway"]:
-            root.source.lines["with", name] = root["gateway"][name].line
+            root["gateway"][name].moved_to(root["with"][name])
         value["with"] = (value.get("with") or {}) | value.pop("gateway")
     ignored += _translate("with", value.get("with"), root["with"])
     pods = value.get("pods")
@@ -133,16 +131,8 @@ def _translate(where: str, value: object, place: Place) -> list[str]:
                 place[name].report(f"`{name}` and `{meaning}` mean the same; keep one")
             else:
                 value[meaning] = moved
-                _move_lines(place[name], place[meaning])
+                place[name].moved_to(place[meaning])
     return ignored
-
-
-def _move_lines(old: Place, new: Place) -> None:
-    source, depth = old.source, len(old.trail)
-    for trail in [each for each in source.lines if each[:depth] == old.trail]:
-        source.lines[new.trail + trail[depth:]] = source.lines[trail]
-        if trail in source.unset:
-            source.unset.add(new.trail + trail[depth:])
 
 
 def _note(ignored: list[str], place: Place) -> None:

@@ -64,7 +64,7 @@ def translate_flow(value: dict[str, Any], root: Place) -> None:
         if "needs" in inputs[name]:
             place.report(f"`{name}` has `needs` too; keep one")
         inputs[name]["needs"] = needs
-        root.source.lines["inputs", name, "needs"] = place.line
+        place.moved_to(root["inputs"][name]["needs"])
     value["with"] = given | options
 
 

@@ -1,7 +1,6 @@
 """Read a flow file, and report all of its mistakes at once."""
 
 import glob
-import graphlib
 import logging
 import os
 from collections.abc import Mapping
@@ -10,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from flowrt.errors import FlowError, Problem, UsageError, nearest, suggest
-from flowrt.spec import dialect, gql_ingest, waves
+from flowrt.spec import dialect, gql_ingest, waves, wiring
+from flowrt.spec.arguments import located
 from flowrt.spec.model import GATEWAY, RAY_VARIABLE, ExecutorSpec, FlowSpec, PodSpec, ReaderSpec
+from flowrt.spec.parsing import parse
 from flowrt.spec.schema import (
     MAX_PODS,
+    MAX_WORKERS_OF_A_POD,
     FlowFile,
     FlowOptions,
     InputSpec,
@@ -24,14 +26,12 @@ from flowrt.spec.schema import (
     Resources,
     SqlOptions,
 )
-from flowrt.spec.source import Place, Source
-from flowrt.spec.uses import located, python_files, resolve
+from flowrt.spec.source import Place, shown
+from flowrt.spec.uses import python_files, resolve
 from flowrt.spec.variables import Variables
 from flowrt.store.indexer import Indexer
 
 log = logging.getLogger("flowrt")
-
-Entry = tuple[PodOptions, Place]
 
 # These are checked key by key, so that each mistake gets its own line.
 _SECTIONS = ("with", "inputs", "readers", "sql")
@@ -50,22 +50,25 @@ def load_spec(
     if not Path(path).is_file():
         raise UsageError(f"the flow {path} does not exist. `flowrt init` creates the shipped ones.")
     problems: list[Problem] = []
-    source = Source(Path(path), Variables(variables or {}, fallback or {}), problems)
-    root = Place(source)
+    root = parse(Path(path), Variables(variables or {}, fallback or {}), problems)
+    source = root.source
     if isinstance(source.value, dict):
         dialect.translate_flow(source.value, root)
         gql_ingest.translate_flow(source.value, root)
     if not isinstance(source.value, dict) or not source.value.get("pods"):
-        root.validate(FlowFile, source.value, pods=[])
-        root.report("a flow needs at least one pod under `pods`")
+        if isinstance(source.value, dict):
+            root.validate(FlowFile, source.value | {"pods": []})
+        root["pods"].report(
+            "a flow needs at least one pod under `pods`, as in `- uses: TextEncoder`"
+        )
         raise FlowError(problems)
     file = root.validate(FlowFile, source.value | {"pods": []} | dict.fromkeys(_SECTIONS))
     options = root["with"].validate(FlowOptions, source.value.get("with"))
     entries = _entries(source.value["pods"], root["pods"], options)
-    needs = _wire(entries)
+    needs = wiring.wire(entries)
     modules = python_files(options.py_modules, root["with"]["py_modules"])
     pods = {name: _pods(name, *entries[name], needs[name], modules) for name in entries}
-    order = _sorted(entries, needs)
+    order = wiring.in_order(entries, needs)
     inputs = {name: _input(name, value, place) for name, value, place in _section(root, "inputs")}
     waves.check_needs(inputs, root["inputs"])
     waves.check_pods(inputs, pods, root["inputs"])
@@ -74,6 +77,9 @@ def load_spec(
     if problems:
         raise FlowError(problems)
     flat = _flatten([waves.assigned(name, pods[name], inputs, options) for name in order], order)
+    wiring.check_order(flat, entries)
+    if problems:
+        raise FlowError(problems)
     _note_typos(source.variables)
     values = source.variables.values
     given = {name: values[name] for name in (*(fallback or ()), *source.variables.given)}
@@ -144,59 +150,39 @@ def _reader(pattern: str, value: Any, place: Place, modules: list[str]) -> Reade
     options = place.validate(ReaderOptions, value if is_long else {"uses": value}, uses="_pass")
     arguments = located(options.with_, place["with"])
     executor = resolve(options.uses, place["uses"], arguments, modules, options.version)
+    if options.uses in dialect.JOINS or (executor and executor.stateful):
+        place["uses"].report("a reader is an executor whose `process` turns `blob` into `text`")
     return ReaderSpec(pattern, executor, options) if executor else None
 
 
-def _entries(pods: Any, place: Place, flow: FlowOptions) -> dict[str, Entry]:
-    if not isinstance(pods, list | dict) or len(pods) > MAX_PODS:
-        place.report(f"`pods` must be a list or a mapping of at most {MAX_PODS} pods")
+def _entries(pods: Any, place: Place, flow: FlowOptions) -> wiring.Entries:
+    if not isinstance(pods, list | dict) or (
+        isinstance(pods, dict) and isinstance(pods.get("uses"), str)
+    ):
+        place.report("`pods` must be a list. Start each pod with `- `, as in `- uses: TextEncoder`")
+        return {}
+    if len(pods) > MAX_PODS:
+        place.report(f"a flow may have at most {MAX_PODS} pods")
         return {}
     inherited = flow.model_fields_set & PodDefaults.model_fields.keys() - {"py_modules"}
-    defaults = {name: getattr(flow, name) for name in inherited}
-    entries: dict[str, Entry] = {}
+    defaults = {name: value for name, value in flow if name in inherited}
+    entries: dict[str, tuple[PodOptions, Place]] = {}
     for step, pod in pods.items() if isinstance(pods, dict) else enumerate(pods):
-        if isinstance(pod, dict | None):
-            named = {"name": step} if isinstance(step, str) else {}
-            pod = defaults | named | (pod or {})
-        options = place[step].validate(PodOptions, pod)
-        name = options.name or f"pod{len(entries)}"
+        here, keys = place[step], {"name": step} if isinstance(step, str) else {}
+        if not isinstance(pod, dict | None):
+            here.report(f"expected keys and values here, such as `uses: {shown(pod)}`")
+        elif pod:
+            keys |= pod
+        if keys.get("uses", "") is None and here["uses"].trail not in here.source.written:
+            here["uses"].report("`uses` is empty. Name an executor, or `_merge` for a plain join")
+        options = here.validate(PodOptions, defaults | keys)
+        # A name that was refused still counts, so that those who need it are not reported too.
+        name = options.name or str(keys.get("name") or f"pod{len(entries)}")
         if name in entries or name == GATEWAY:
-            place[step]["name"].report(f"the name `{name}` is taken; give this pod another")
+            here["name"].report(f"the name `{name}` is taken; give this pod another")
         else:
-            entries[name] = options, place[step]
+            entries[name] = options, here
     return entries
-
-
-def _wire(entries: dict[str, Entry]) -> dict[str, tuple[str, ...]]:
-    needs: dict[str, tuple[str, ...]] = {}
-    previous, all_known = GATEWAY, True
-    for name, (options, place) in entries.items():
-        wanted = dict.fromkeys(options.needs or [previous])
-        for other in [each for each in wanted if each not in entries and each != GATEWAY]:
-            hint = suggest(other, {*entries, GATEWAY} - {name})
-            place["needs"].report(f"`{name}` needs `{other}`, which is no pod. {hint}")
-            del wanted[other]
-            all_known = False
-        needs[name], previous = tuple(wanted), name
-    consumed = {other for wanted in needs.values() for other in wanted}
-    for name, (_, place) in entries.items():
-        if all_known and name not in consumed and name != previous:
-            join = f"{{name: join, needs: [{name}, {previous}]}}"
-            place.report(f"nothing consumes `{name}`. End the flow with a join: `{join}`")
-    return needs
-
-
-def _sorted(entries: dict[str, Entry], needs: dict[str, tuple[str, ...]]) -> list[str]:
-    try:
-        order = list(graphlib.TopologicalSorter(needs).static_order())
-    except graphlib.CycleError as error:
-        cycle = error.args[1]
-        entries[cycle[0]][1]["needs"].report(f"pods need each other: {' -> '.join(cycle)}")
-        return []
-    order = [name for name in order if name != GATEWAY]
-    written = list(entries)
-    in_order = all(set(needs[name]) <= {GATEWAY, *written[:n]} for n, name in enumerate(written))
-    return written if in_order else order
 
 
 def _check_fit(options: PodOptions, executor: ExecutorSpec, place: Place) -> None:
@@ -205,6 +191,11 @@ def _check_fit(options: PodOptions, executor: ExecutorSpec, place: Place) -> Non
         place["concurrency"].report(
             "`concurrency` needs an executor with `async def` methods; use `replicas` for this one"
         )
+    if (
+        options.replicas != "auto"
+        and options.replicas * (options.shards or 1) > MAX_WORKERS_OF_A_POD
+    ):
+        place["replicas"].report(f"`shards` times `replicas` may be at most {MAX_WORKERS_OF_A_POD}")
     if options.cache and executor.stateful:
         place["cache"].report("`cache` works only on a stateless pod")
     for name in options.cache:

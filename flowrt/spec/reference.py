@@ -6,17 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from flowrt.spec import dialect, gql_ingest
-from flowrt.spec.schema import (
-    ExecutorFile,
-    FlowFile,
-    FlowOptions,
-    InputSpec,
-    Placement,
-    PodOptions,
-    ReaderOptions,
-    Resources,
-    SqlOptions,
-)
+from flowrt.spec.schema import SECTIONS, FlowFile
 
 _VARIABLE = {"type": "string", "pattern": r"\$"}
 
@@ -34,18 +24,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def key_tables() -> str:
-    models: dict[str, type[BaseModel]] = {
-        "A flow file": FlowFile,
-        "The flow's `with`": FlowOptions,
-        "A pod": PodOptions,
-        "A pod's `resources`": Resources,
-        "A pod's `placement`": Placement,
-        "An input": InputSpec,
-        "A reader": ReaderOptions,
-        "The flow's `sql`": SqlOptions,
-        "An executor file": ExecutorFile,
-    }
-    return "\n".join(f"## {title}\n\n{key_table(model)}" for title, model in models.items())
+    return "\n".join(f"## {title}\n\n{key_table(model)}" for title, model in SECTIONS.items())
 
 
 def key_table(model: type[BaseModel]) -> str:

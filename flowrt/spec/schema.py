@@ -1,107 +1,26 @@
 """The keys of a flow file. Validation, the JSON Schema and the reference page derive from it."""
 
-import codecs
-import re
-import string
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from flowrt.errors import suggest
+from flowrt.spec import values
+from flowrt.spec.values import AfterFailure, Environment, Memory, Names, Size, Uses
 
 MAX_PODS = 200
 MAX_WORKERS = 256
+MAX_WORKERS_OF_A_POD = 1024
 MAX_INPUTS_AT_ONCE = 64
 DEFAULT_CONCURRENCY, MAX_CONCURRENCY = 16, 1000
 
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str | int) else value
-
-
-def _upper(value: object) -> object:
-    return value.upper() if isinstance(value, str) else value
-
-
-def _column_type(name: str) -> str:
-    if name not in ("string", "number", "boolean", "date") and "%" not in name:
-        raise ValueError("use string, number, boolean, date, or a date format such as %d/%m/%Y")
-    return name
-
-
-def _encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError("no encoding has that name; try utf-8, cp1251 or shift_jis") from None
-    return codecs.lookup(name).name
-
-
-def _template(text: str) -> str:
-    for _, name, style, conversion in string.Formatter().parse(text):
-        if name == "" or style or conversion:
-            raise ValueError("write each field as {name}, and a brace itself twice")
-    return text
-
-
-def _cards(count: float) -> float:
-    if count and (count < 0.01 or (count > 1 and count % 1)):
-        raise ValueError("give a whole number, or a share from 0.01 to 1")
-    return count
-
-
-def _as_maps(value: object) -> object:
-    return [value] if isinstance(value, dict) else value
-
-
-def _absolute(path: str) -> str:
-    if not path.startswith("/"):
-        raise ValueError("give an absolute path, since it is on another machine")
-    return path
-
-
-def _label(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9]([\w./-]*[A-Za-z0-9])?", text):
-        raise ValueError("a label is letters and digits, with `-`, `_`, `.` or `/` between them")
-    return text
-
-
-def _keys_of(model: type[BaseModel], *words: str) -> BeforeValidator:
-    """For a mapping inside a pod, whose mistakes pydantic would only call extra or missing."""
-
-    def check(value: object) -> object:
-        if isinstance(value, dict):
-            for name in value.keys() - model.model_fields.keys():
-                raise ValueError(f"unknown key `{name}`. {suggest(name, model.model_fields)}")
-        elif value not in words and not isinstance(value, model):
-            choices = "".join(f", or `{word}`" for word in words)
-            raise ValueError(f"give a mapping of {', '.join(model.model_fields)}{choices}")
-        return value
-
-    return BeforeValidator(check)
-
-
-_Label = Annotated[str, AfterValidator(_label)]
-Names = Annotated[list[str], BeforeValidator(_as_list, json_schema_input_type=list[str] | str)]
 Count = Annotated[int, Field(ge=1, le=MAX_WORKERS)]
-Size = Annotated[ByteSize, Field(gt=0)]
 Rows = Annotated[int, Field(ge=1, le=MAX_CONCURRENCY)]
-AfterFailure = Literal["try", "skip"]
-Uses = str | dict[str, Any]
-_Polling = Literal["ANY", "ALL", "ALL_ASYNC"]
-Polling = Annotated[
-    _Polling,
-    BeforeValidator(_upper, json_schema_input_type=_Polling | Literal["any", "all", "all_async"]),
-]
 
 
 class Keys(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        coerce_numbers_to_str=True,
-        defer_build=True,
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    _strict_numbers = field_validator("*", mode="wrap")(values.no_boolean_as_number)
 
 
 def key(default: Any, description: str, **more: Any) -> Any:
@@ -114,24 +33,19 @@ class Resources(Keys):
     cpus: float | None = key(
         None, "Cores, which are also its threads. By default none is reserved.", ge=0.01
     )
-    gpus: Annotated[float, AfterValidator(_cards)] = key(
-        0, "Whole cards, or a share of one such as 0.25.", ge=0
+    gpus: values.Cards = key(0, "Whole cards, or a share of one such as 0.25.")
+    memory: Memory | None = key(
+        None, "Memory, such as `4GB`. Only `memory_limit` enforces a limit."
     )
-    memory: Size | None = key(None, "Memory, such as `4GB`. Only `memory_limit` enforces a limit.")
-
-
-Labels = Annotated[dict[_Label, _Label], Field(min_length=1)]
 
 
 class Placement(Keys):
     """The nodes of a Ray cluster that a pod runs on."""
 
-    labels: Annotated[
-        list[Labels],
-        BeforeValidator(_as_maps, json_schema_input_type=list[Labels] | Labels),
-        Field(min_length=1),
-    ] = key(..., "Labels that a node must have. An indexer's shards take a list of them in turn.")
-    folder: Annotated[str, AfterValidator(_absolute)] | None = key(
+    labels: values.LabelSets = key(
+        ..., "Labels that a node must have. An indexer's shards take a list of them in turn."
+    )
+    folder: values.RemotePath | None = key(
         None, "For an indexer: the folder on each node's own disk that holds its shards."
     )
 
@@ -153,16 +67,14 @@ class PodDefaults(Keys):
         600_000, "Milliseconds that a worker may take to start; -1 for no limit.", ge=-1
     )
     retries: int = key(3, "How often a call that raises `TransientError` is tried again.", ge=0)
-    memory_limit: Size | None = key(
+    memory_limit: Memory | None = key(
         None, "Resident memory, such as `2GB`, above which a worker is replaced."
     )
     py_modules: Names = key([], "Python files to import before the executor loads.")
 
 
 class PodOptions(PodDefaults):
-    name: str | None = key(
-        None, "The pod's name. By default `pod0`, `pod1` and so on.", pattern=r"^[A-Za-z_]\w*$"
-    )
+    name: values.PodName | None = key(None, "The pod's name. By default `pod0`, `pod1` and so on.")
     uses: Uses = key(
         "_pass",
         "`file.py:Class`, `package.module:Class`, a registered name, an executor file, an "
@@ -180,7 +92,7 @@ class PodOptions(PodDefaults):
     replicas: Count | Literal["auto"] = key(
         1, "Workers per shard. `auto` is one per core, or what the executor asks for."
     )
-    polling: Polling = key(
+    polling: values.Polling = key(
         "ANY",
         "`ANY`: one idle worker takes a document. `ALL` or `ALL_ASYNC`: every shard does, and "
         "the parts are merged. A stateful pod always writes to one shard and searches all.",
@@ -204,12 +116,10 @@ class PodOptions(PodDefaults):
         "that writes, else 0.",
         ge=0,
     )
-    concurrency: int | None = key(
+    concurrency: Rows | None = key(
         None,
         "Calls that each worker of an `async` executor has under way at once. By default "
         "the executor's choice, else 16, or 1 if it is stateful.",
-        ge=1,
-        le=MAX_CONCURRENCY,
     )
     cache: Names = key(
         [], "Fields, such as `text` or `tags.sku`, by which the pod's output is kept and reused."
@@ -217,12 +127,12 @@ class PodOptions(PodDefaults):
     version: str | None = key(
         None, "Stands in for the executor's source when flowrt decides what to redo."
     )
-    env: dict[str, str] = key({}, "Environment variables for this pod's workers.")
-    resources: Annotated[Resources, _keys_of(Resources)] = Field(
+    env: Environment = key({}, "Environment variables for this pod's workers.")
+    resources: Resources = Field(
         default_factory=Resources, description="On Ray: what is reserved for each worker."
     )
-    placement: Annotated[Placement | Literal["gateway"], _keys_of(Placement, "gateway")] | None = (
-        key(None, "On Ray: the nodes that it runs on, or `gateway` for the host of the command.")
+    placement: Placement | Literal["gateway"] | None = key(
+        None, "On Ray: the nodes that it runs on, or `gateway` for the host of the command."
     )
 
 
@@ -277,19 +187,19 @@ class InputSpec(Keys):
     text_fields: Names | None = key(
         None, "The fields with a record's text. By default `title` and `text`."
     )
-    template: Annotated[str, AfterValidator(_template)] | None = key(
+    template: values.Template | None = key(
         None, "A record's text, with its fields in braces: `{name}: {summary}`."
     )
-    types: dict[str, Annotated[str, AfterValidator(_column_type)]] = key(
+    types: dict[str, values.ColumnType] = key(
         {}, "Per field: `string`, `number`, `boolean`, `date`, or a format such as `%d/%m/%Y`."
     )
     columns: Names = key([], "The names of the columns of a table that has no header.")
-    delimiter: str | None = key(
-        None, "The character between cells. By default detected.", min_length=1, max_length=1
+    delimiter: values.Delimiter | None = key(
+        None, "The character between cells. By default detected."
     )
     decimal: Literal[".", ","] | None = key(None, "The decimal mark. By default detected.")
     sheet: str | None = key(None, "The sheet of a workbook that holds the records.")
-    encoding: Annotated[str, AfterValidator(_encoding)] | None = key(
+    encoding: values.Encoding | None = key(
         None, "The code page of text that is not Unicode. By default it is detected."
     )
 
@@ -306,9 +216,6 @@ class ReaderOptions(Keys):
     )
 
 
-TableName = Annotated[str, Field(pattern=r"^[a-z_][a-z0-9_]*$")]
-
-
 # By the name of its library: an engine's class, and the extra that installs the library.
 SQL_ENGINES = {
     "datafusion": ("flowrt.analytics.datafusion_engine:DataFusionEngine", "sql"),
@@ -323,7 +230,7 @@ class SqlOptions(Keys):
     memory: Size = key(1 << 30, "What one query may hold before it spills to disk.", ge=64 << 20)
     timeout: float = key(300, "Seconds that one query may take; -1 for no limit.", ge=-1)
     concurrency: int = key(2, "Queries that a server runs at once.", ge=1, le=16)
-    tables: dict[TableName, str] = key(
+    tables: dict[values.TableName, str] = key(
         {}, "Further tables by name: a workspace, a snapshot, or Parquet or CSV files."
     )
     shared: Names = key([], "The tables of files that a token with a filter may read, in full.")
@@ -342,7 +249,7 @@ class FlowFile(Keys):
     readers: dict[str, str | ReaderOptions] = key(
         {}, "Executors that read the files of a pattern, such as `*.pdf`. The first match counts."
     )
-    env: dict[str, str] = key({}, "Environment variables for every worker.")
+    env: Environment = key({}, "Environment variables for every worker.")
     sql: SqlOptions = key({}, "The engine, limits and further tables of SQL.")
 
 
@@ -356,3 +263,16 @@ class ExecutorFile(Keys):
     with_: dict[str, Any] = key({}, "Arguments of its constructor.", alias="with")
     metas: ExecutorMetas = key(ExecutorMetas.model_construct(), "Its name and Python files.")
     py_modules: Names = key([], "The same as `metas.py_modules`.")
+
+
+SECTIONS: dict[str, type[Keys]] = {
+    "A flow file": FlowFile,
+    "The flow's `with`": FlowOptions,
+    "A pod": PodOptions,
+    "A pod's `resources`": Resources,
+    "A pod's `placement`": Placement,
+    "An input": InputSpec,
+    "A reader": ReaderOptions,
+    "The flow's `sql`": SqlOptions,
+    "An executor file": ExecutorFile,
+}

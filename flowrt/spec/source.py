@@ -1,30 +1,55 @@
-"""A YAML file as plain values, each of which still knows its line."""
+"""The values of a flow file with their lines, so that each mistake is reported where it stands."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
-import yaml
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
-from flowrt.errors import FlowError, PermanentError, Problem, suggest
-from flowrt.spec.decoding import text_of
-from flowrt.spec.variables import Variables, retype
+from flowrt.errors import Problem, nearest, suggest
+from flowrt.spec.schema import SECTIONS
+from flowrt.spec.variables import Variables
 
-MAX_BYTES = 1 << 20
-MAX_VALUES = 100_000
-MAX_NESTING = 50
-
-# Text copied from a web page has no-break spaces in its indentation and after its keys.
-_PASTED_SPACE = re.compile(r"^[ \xa0-]*(?:[\w.]+:[ \xa0]+)?", re.MULTILINE)
-
+T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 Trail = tuple[str | int, ...]
+
+_WANTS_TEXT = ("string_type", "path_type")
+# What a value should be, by the start of the type of pydantic's error.
+_KINDS = {
+    "int_": "a whole number",
+    "float_": "a number",
+    "bool_": "true or false",
+    "byte_size": "a size, such as 500MB or 2GiB",
+    "string_type": "text",
+    "path_type": "text",
+    "list_type": "a list, such as [a, b]",
+    "dict_type": "keys and values, with one `key: value` on each line",
+    "model_type": "keys and values, with one `key: value` on each line",
+}
+_MAX_SHOWN = 80
+
+
+@dataclass(eq=False)
+class Source:
+    """A file that has been read. `problems` is shared by all the files of one flow."""
+
+    path: Path
+    name: str
+    variables: Variables
+    problems: list[Problem]
+    value: Any = None
+    lines: dict[Trail, int] = field(default_factory=dict)
+    # The text of each value that YAML took for a number or a boolean, such as `1.10` or `no`.
+    written: dict[Trail, str] = field(default_factory=dict)
+    # Values that have been reported already, such as those with a variable that is not set.
+    spoilt: set[Trail] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -35,10 +60,13 @@ class Place:
     trail: Trail = ()
 
     def __getitem__(self, step: str | int) -> Place:
-        return Place(self.source, (*self.trail, step))
+        return self._below((step,))
 
     def __str__(self) -> str:
         return f"{self.source.name}:{self.line}"
+
+    def _below(self, trail: Trail) -> Place:
+        return Place(self.source, self.trail + trail)
 
     @property
     def line(self) -> int:
@@ -47,133 +75,147 @@ class Place:
             trail = trail[:-1]
         return self.source.lines.get(trail, 1)
 
-    def path(self, written: str) -> Path:
+    def path(self, written: str | Path) -> Path:
         """A path as written here, which is relative to this file."""
         return (self.source.path.parent / os.path.expanduser(written)).resolve()
 
+    def moved_to(self, new: Place) -> None:
+        """For a value that was given another key: mistakes in it keep their lines."""
+        source, depth = self.source, len(self.trail)
+        for old in [each for each in source.lines if each[:depth] == self.trail]:
+            trail = new.trail + old[depth:]
+            source.lines[trail] = source.lines[old]
+            if old in source.written:
+                source.written[trail] = source.written[old]
+            if old in source.spoilt:
+                source.spoilt.add(trail)
+
     def report(self, message: str) -> None:
-        # A value with an unset variable has been reported once already.
-        if self.trail not in self.source.unset:
+        if self.trail not in self.source.spoilt:
             self.source.problems.append(Problem(self.source.name, self.line, message))
+
+    def fitted(self, validate: Callable[[Any], T], value: Any) -> T:
+        """Where text is wanted, a value counts as it was written. Raises ValidationError."""
+        try:
+            return validate(value)
+        except ValidationError as invalid:
+            for error in invalid.errors():
+                trail, _ = _located(value, error)
+                text = self.source.written.get(self.trail + trail)
+                if error["type"] in _WANTS_TEXT and text:
+                    value = _replaced(value, trail, text)
+        return validate(value)
 
     def validate(self, model: type[Model], value: object, **required: object) -> Model:
         """Report each wrong key and go on without it, so that one pass finds every mistake."""
-        if value is None:
-            value = {}
-        if not isinstance(value, dict):
-            self.report(f"expected keys and values here, but found {value!r}")
-            value = {}
-        value = {str(name): each for name, each in value.items() if each is not None}
-        known = [field.alias or name for name, field in model.model_fields.items()]
+        if not isinstance(value, dict | None):
+            self.report(f"expected keys and values here, but found {shown(value)}")
+            return model.model_validate(required)
+        value = {name: each for name, each in (value or {}).items() if each is not None}
         try:
-            return model.model_validate(value)
+            return self.fitted(model.model_validate, value)
         except ValidationError as invalid:
-            errors = {str(error["loc"][0]): error for error in reversed(invalid.errors())}
-        for name, error in errors.items():
-            if name not in known:
-                self[name].report(f"unknown key `{name}`. {suggest(name, known)}")
-            elif name not in value:
-                self.report(f"the key `{name}` is missing")
-            elif error["type"] == "extra_forbidden":
-                self[name][error["loc"][-1]].report(f"unknown key `{error['loc'][-1]}`")
+            self.report_errors(invalid, value, model)
+            wrong = {error["loc"][0] for error in invalid.errors()}
+        valid = {name: each for name, each in value.items() if name not in wrong}
+        return self.fitted(model.model_validate, required | valid)
+
+    def report_errors(self, invalid: ValidationError, value: Any, kind: object) -> None:
+        """`kind` is the type that the value here was checked against."""
+        by_trail: dict[Trail, list[ErrorDetails]] = {}
+        for error in invalid.errors():
+            trail, _ = _located(value, error)
+            missing = error["loc"][-1:] if error["type"] == "missing" else ()
+            by_trail.setdefault(trail + missing, []).append(error)
+        # Of the alternatives of a union, only the one that got furthest was meant.
+        passed = {trail[:depth] for trail in by_trail for depth in range(len(trail))}
+        for trail in by_trail.keys() - passed:
+            place, errors = self._below(trail), by_trail[trail]
+            name = next((step for step in reversed(place.trail) if isinstance(step, str)), "")
+            model = _model_at(kind, trail[:-1])
+            if errors[0]["type"] == "missing":
+                place.report(f"the key `{name}` is missing. {_meaning(model, name)}".strip())
+            elif errors[0]["type"] == "extra_forbidden":
+                place.report(f"unknown key `{name}`. {_instead_of(name, model)}")
+            elif errors[0]["loc"][-1:] == ("[key]",):
+                place.report(f"`{name}` cannot be a name here: {explain(errors)}")
             else:
-                self[name].report(f"`{name}` is {value[name]!r}: {explain([error])}")
-        valid = {name: each for name, each in value.items() if name not in errors}
-        return model.model_validate(required | valid)
+                found = _located(value, errors[0])[1]
+                written = not isinstance(found, str) and place.source.written.get(place.trail)
+                said = f"`{name}` is {written or shown(found)}: {explain(errors)}"
+                # Such as `30s`, where the key's meaning gives the unit.
+                meaning = _meaning(model, name) if errors[0]["type"] == "float_parsing" else ""
+                place.report(f"{said}. {meaning}" if meaning else said)
 
 
 def explain(errors: Sequence[Any]) -> str:
-    message: str = errors[0]["msg"]
-    if errors[0]["type"] == "string_pattern_mismatch":
-        return "use only letters, digits and underscores, and do not start with a digit"
-    return message.replace("Input should", "it should").replace("Value error, ", "")
+    """What a value should be, from pydantic's errors about it."""
+    wanted = []
+    for error in errors:
+        kind, message = error["type"], error["msg"]
+        if kind == "value_error":
+            return str(message.removeprefix("Value error, "))
+        plain = (text for start, text in _KINDS.items() if kind.startswith(start))
+        wanted.append(next(plain, "") or message.removeprefix("Input should be "))
+    if not wanted[0][0].isupper():
+        is_syntax = "text" in wanted and isinstance(errors[0]["input"], dict)
+        quotes = ". Put quotes around text that starts with `{` or `!`, or holds `: `" * is_syntax
+        return f"it should be {', or '.join(dict.fromkeys(wanted))}{quotes}"
+    return re.sub(r"^\w+ should", "it should", wanted[0])
 
 
-def _spaces(found: re.Match[str]) -> str:
-    return found[0].replace("\xa0", " ")
+def shown(value: object) -> str:
+    text = "empty" if value is None else repr(value)
+    return text if len(text) <= _MAX_SHOWN else f"{text[:_MAX_SHOWN]}..."
 
 
-def _cause(text: str, line: int) -> str:
-    written = "".join(text.splitlines()[line - 1 : line]).lstrip(" ")
-    if written.startswith("\t"):
-        return ". Indent with spaces, not tabs."
-    return ". Remove the Markdown fence." if written.startswith("```") else ""
+def _located(value: Any, error: ErrorDetails) -> tuple[Trail, Any]:
+    """The part of a value that an error is about. Its `loc` also names alternatives of unions."""
+    trail: Trail = ()
+    for step in error["loc"]:
+        if step in (range(len(value)) if isinstance(value, list) else _keys(value)):
+            trail, value = (*trail, step), value[step]
+    return trail, value
 
 
-class Source:
-    """Raises FlowError if the file is no YAML. Other mistakes go to `problems`."""
+def _keys(value: object) -> Mapping[Any, Any]:
+    return value if isinstance(value, dict) else {}
 
-    def __init__(self, path: Path, variables: Variables, problems: list[Problem]) -> None:
-        self.path = path.resolve()
-        self.name = os.path.relpath(path) if self.path.is_relative_to(Path.cwd()) else str(path)
-        self.variables = variables
-        self.problems = problems
-        self.lines: dict[Trail, int] = {}
-        self.unset: set[Trail] = set()
-        self.value = self._read()
 
-    def _refuse(self, line: int, message: str) -> FlowError:
-        return FlowError([*self.problems, Problem(self.name, line, message)])
+def _replaced(value: Any, trail: Trail, new: object) -> Any:
+    if not trail:
+        return new
+    copy = value.copy()
+    copy[trail[0]] = _replaced(value[trail[0]], trail[1:], new)
+    return copy
 
-    def _read(self) -> Any:
-        try:
-            with self.path.open("rb") as file:
-                raw = file.read(MAX_BYTES + 1)
-            if len(raw) > MAX_BYTES:
-                raise self._refuse(1, f"a flow file may hold at most {MAX_BYTES >> 20} MiB")
-            self._loader = yaml.SafeLoader(text := _PASTED_SPACE.sub(_spaces, text_of(raw)))
-            root = self._loader.get_single_node()
-            return None if root is None else self._convert(root, ())
-        except OSError as error:
-            raise self._refuse(1, f"cannot be read: {error.strerror}") from None
-        except PermanentError:
-            raise self._refuse(1, "its encoding is unknown; save it as UTF-8") from None
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise self._refuse(line, f"invalid YAML: {error.problem}{_cause(text, line)}") from None
-        except (yaml.YAMLError, ValueError) as error:
-            raise self._refuse(1, f"invalid YAML: {str(error).splitlines()[0]}") from None
-        except RecursionError:
-            raise self._refuse(1, f"values may nest at most {MAX_NESTING} deep") from None
 
-    def _convert(self, node: yaml.Node, trail: Trail) -> Any:
-        line = self.lines.setdefault(trail, node.start_mark.line + 1)
-        if len(trail) > MAX_NESTING:
-            raise self._refuse(line, f"values may nest at most {MAX_NESTING} deep")
-        if len(self.lines) > MAX_VALUES:
-            raise self._refuse(line, f"a flow file may hold at most {MAX_VALUES} values")
-        tag = {"jtype": node.tag[1:]} if node.tag.startswith("!") else {}
-        if isinstance(node, yaml.MappingNode):
-            return tag | self._mapping(node, trail)
-        if isinstance(node, yaml.SequenceNode):
-            return [self._convert(item, (*trail, n)) for n, item in enumerate(node.value)]
-        if tag:
-            return tag
-        assert isinstance(node, yaml.ScalarNode)
-        if node.tag.endswith(":timestamp"):
-            return node.value
-        if not node.tag.endswith(":str"):
-            return self._loader.construct_object(node)
-        text, unset = self.variables.expand(node.value)
-        for name in unset:
-            fix = f"Pass `--set {name}=VALUE`, or write `${{{name}:-default}}`."
-            self.problems.append(Problem(self.name, line, f"`{name}` is not set. {fix}"))
-            self.unset.add(trail)
-        return text if text == node.value or node.style else retype(text)
+def keys_of(model: type[BaseModel]) -> dict[str, Any]:
+    return {each.alias or name: each for name, each in model.model_fields.items()}
 
-    def _mapping(self, node: yaml.MappingNode, trail: Trail) -> dict[str, Any]:
-        seen: set[str] = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    message = f"the key `{key.value}` appears twice"
-                    self.problems.append(Problem(self.name, key.start_mark.line + 1, message))
-                seen.add(key.value)
-        self._loader.flatten_mapping(node)
-        mapping = {}
-        for key, value in node.value:
-            # A key is always text: YAML would read `on` and `no` as booleans.
-            name = key.value if isinstance(key, yaml.ScalarNode) else f"<{key.id}>"
-            self.lines[*trail, name] = key.start_mark.line + 1
-            mapping[name] = self._convert(value, (*trail, name))
-        return mapping
+
+def _model_at(kind: object, trail: Trail) -> type[BaseModel] | None:
+    """The model that checks the mapping at the end of a trail into a type."""
+    if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
+        return next(filter(None, (_model_at(each, trail) for each in get_args(kind))), None)
+    for depth, step in enumerate(trail):
+        if step in (keys := keys_of(kind)):
+            return _model_at(keys[str(step)].annotation, trail[depth + 1 :])
+    return kind
+
+
+def _meaning(model: type[BaseModel] | None, name: str) -> str:
+    key = keys_of(model).get(name) if model else None
+    return (key and key.description) or ""
+
+
+def _instead_of(name: str, model: type[BaseModel] | None) -> str:
+    known = keys_of(model) if model else {}
+    if name == "jtype" and "uses" in known:
+        return "A `!Tag` goes behind `uses:`."
+    homes = [title for title, other in SECTIONS.items() if name in keys_of(other)]
+    if homes and model in SECTIONS.values():
+        return f"It is a key of {' and of '.join(homes).lower()}, so check its indentation."
+    if "with" in known and "inputs" not in known and not nearest(name, known):
+        return f"An executor's arguments go under `with`, indented. {suggest(name, known)}"
+    return suggest(name, known)

@@ -2,28 +2,24 @@
 
 import ast
 import contextlib
-import inspect
 import json
 import sys
-from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
-from typing import Any, get_args
 
 import xxhash
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
 
-from flowrt.errors import FlowError, FlowrtError, describe, suggest
+from flowrt.errors import FlowError, FlowrtError, describe, nearest, suggest
 from flowrt.executor import READS_TAGS, Encoder, Executor
-from flowrt.loading import Recipe, executors_in, load_class, load_module, parameters, takes_path
+from flowrt.loading import Recipe, executors_in, load_class, load_module
 from flowrt.spec import dialect
+from flowrt.spec.arguments import Arguments, bind, located
 from flowrt.spec.model import ExecutorSpec
-from flowrt.spec.schema import ExecutorFile, Uses
-from flowrt.spec.source import Place, Source, explain
-
-Arguments = dict[str, tuple[Any, Place]]
+from flowrt.spec.parsing import parse
+from flowrt.spec.schema import ExecutorFile
+from flowrt.spec.source import Place
+from flowrt.spec.values import Uses
 
 
 def python_files(names: list[str], place: Place) -> list[str]:
@@ -41,12 +37,15 @@ def resolve(
             place.report(_missing(path))
             return None
         try:
-            source = Source(path, place.source.variables, place.source.problems)
+            place = parse(path, place.source.variables, place.source.problems)
         except FlowError as error:
             place.source.problems.extend(error.problems)
             return None
-        uses, place = source.value or {}, Place(source)
+        uses = place.source.value or {}
     if not isinstance(uses, str):
+        if not (isinstance(uses, dict) and "jtype" in uses):
+            place.report("this names no executor. Start with its class as a tag: `!TextEncoder`")
+            return None
         dialect.translate_executor(uses, place)
         file = place.validate(ExecutorFile, uses, jtype="_pass")
         modules = modules + python_files(file.py_modules + file.metas.py_modules, place)
@@ -64,7 +63,7 @@ def resolve(
     except FlowrtError as error:
         place.report(str(error))
         return None
-    plain, typed, identity = _bind(cls, arguments, place)
+    plain, typed, identity = bind(cls, arguments, place)
     identity = {"class": name, **identity}
     if stamp := version or _code_version(cls):
         identity["version"] = stamp
@@ -72,7 +71,7 @@ def resolve(
     if version is None and not _is_built_in(cls):
         for file_name in dict.fromkeys([load_module(module).__file__, *modules]):
             digest.update(Path(file_name).read_bytes() if file_name else b"")
-    recipe = Recipe(module, name, plain, tuple(typed), tuple(modules))
+    recipe = Recipe(module, name, plain, typed, tuple(modules))
     mark = READS_TAGS if issubclass(cls, Encoder) and cls.reads_tags else ""
     return ExecutorSpec(cls, recipe, identity, digest.hexdigest() + mark)
 
@@ -93,16 +92,12 @@ def _is_built_in(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in ("flowrt", "flowrt_executors")
 
 
-def located(values: Mapping[str, Any], place: Place) -> Arguments:
-    return {name: (value, place[name]) for name, value in values.items()}
-
-
 def _find(uses: str, place: Place, modules: list[str]) -> tuple[str, str] | None:
     """The module and the name of the class that `uses` means."""
-    if uses.endswith(".py"):
-        place.report(f"name the class too, as in `{uses}:MyExecutor`")
+    if uses.rstrip(":").endswith(".py"):
+        place.report(f"name the class too, as in `{uses.rstrip(':')}:MyExecutor`")
         return None
-    module, _, name = uses.rpartition(":")
+    module, _, name = uses.replace(".py::", ".py:").rpartition(":")
     if not module:
         known = {each: path for path in modules for each in executors_in(load_module(path))}
         if name in known:
@@ -111,9 +106,7 @@ def _find(uses: str, place: Place, modules: list[str]) -> tuple[str, str] | None
             # Its package may have been installed since.
             _registered.cache_clear()
         if name not in (registered := _registered()).names:
-            choices = [*registered.names, *known, "_merge"]
-            unknown = f"unknown executor `{name}`. {suggest(name, choices)}"
-            place.report(dialect.refusal(name) or unknown)
+            place.report(dialect.refusal(name) or _unknown(name, [*registered.names, *known]))
             return None
         module, name = registered[name].module, registered[name].attr
     elif module.endswith(".py"):
@@ -122,6 +115,13 @@ def _find(uses: str, place: Place, modules: list[str]) -> tuple[str, str] | None
         place.report(refusal)
         return None
     return (module, name) if _imports(module, place) else None
+
+
+def _unknown(name: str, choices: list[str]) -> str:
+    said = f"unknown executor `{name}`. {suggest(name, [*choices, '_merge'])}"
+    if nearest(name, choices):
+        return said
+    return f"{said} Name your own as `file.py:Class`, and a model under `with`."
 
 
 @cache
@@ -145,63 +145,5 @@ def _imports(module: str, place: Place) -> bool:
 
 def _missing(path: Path) -> str:
     siblings = [each.name for each in path.parent.glob(f"*{path.suffix}")]
-    return f"the file {path} does not exist. {suggest(path.name, siblings) if siblings else ''}"
-
-
-def _bind(
-    cls: type[Executor], arguments: Arguments, place: Place
-) -> tuple[dict[str, Any], list[str], dict[str, Any]]:
-    """The arguments in plain form, the names of those with richer types, and the identity."""
-    signature = parameters(cls)
-    named = {
-        name: each
-        for name, each in signature.items()
-        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-    }
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.values())
-    for name, parameter in named.items():
-        if parameter.default is parameter.empty and name not in arguments:
-            place.report(f"{cls.__name__} needs the argument `{name}`; add it under `with`")
-    plain, typed = {}, []
-    # Defaults count too, so that spelling one out changes nothing.
-    effective = {n: each.default for n, each in named.items() if each.default is not each.empty}
-    for name, (value, where) in arguments.items():
-        if name not in named and not takes_any:
-            where.report(f"{cls.__name__} has no argument `{name}`. {suggest(name, named)}")
-            continue
-        try:
-            checked = _check(named.get(name), value, where)
-        except ValidationError as error:
-            where.report(f"`{name}` is {value!r}: {explain(error.errors())}")
-            continue
-        plain[name] = to_jsonable_python(checked)
-        if plain[name] != checked or type(plain[name]) is not type(checked):
-            typed.append(name)
-        effective[name] = checked
-    try:
-        identity = cls.identity(effective)
-    except FlowrtError as error:
-        place.report(str(error))
-        identity = {}
-    for name in identity.keys() & arguments.keys():
-        if isinstance(identity[name], Path):
-            # A path counts as it is written, so that a project can move.
-            identity[name] = arguments[name][0]
-    return plain, typed, to_jsonable_python(identity, fallback=lambda value: type(value).__name__)
-
-
-def _check(parameter: inspect.Parameter | None, value: Any, place: Place) -> Any:
-    if parameter is None or parameter.annotation is parameter.empty:
-        return value
-    if takes_path(parameter.annotation) and isinstance(value, str):
-        # `str | Path` means a name or a path, whichever exists.
-        path = place.path(value)
-        return path if str not in get_args(parameter.annotation) or path.exists() else value
-    try:
-        adapter = TypeAdapter(parameter.annotation, config=ConfigDict(coerce_numbers_to_str=True))
-    except PydanticUserError:
-        try:
-            adapter = TypeAdapter(parameter.annotation)
-        except PydanticUserError:
-            return value
-    return adapter.validate_python(value)
+    hint = suggest(path.name, siblings) if siblings else "A path is relative to this file."
+    return f"the file {path} does not exist. {hint}"

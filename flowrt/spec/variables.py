@@ -15,6 +15,12 @@ _REFERENCE = re.compile(
             | (?P<bare>[A-Z_][A-Z0-9_]*)\b )""".replace("DEFAULT", _DEFAULT),
     re.VERBOSE,
 )
+# A shell's other forms of a default, which would otherwise pass as text.
+_MISSPELT = re.compile(r"\$\$|(\$\{[A-Z_][A-Z0-9_]*(?::(?!-)|[-=?+])[^{}]*\})")
+
+
+def misspelt_reference(text: str) -> str | None:
+    return next(filter(None, _MISSPELT.findall(text)), None)
 
 
 class Variables:

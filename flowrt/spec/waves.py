@@ -11,7 +11,6 @@ from flowrt.errors import suggest
 from flowrt.spec.model import PodSpec
 from flowrt.spec.schema import DEFAULT_CONCURRENCY, MAX_CONCURRENCY, FlowOptions, InputSpec
 from flowrt.spec.source import Place
-from flowrt.store.indexer import Indexer
 
 Inputs = Mapping[str, InputSpec]
 
@@ -49,7 +48,7 @@ def check_needs(inputs: Inputs, place: Place) -> None:
         waves_of(inputs)
     except graphlib.CycleError as error:
         cycle = error.args[1][::-1]
-        place[cycle[0]]["needs"].report(f"inputs need each other: {' -> '.join(cycle)}")
+        place[cycle[0]]["needs"].report(f"inputs need each other: {' -> '.join(cycle)}. Remove one")
 
 
 def check_pods(inputs: Inputs, pods: Mapping[str, list[PodSpec]], place: Place) -> None:
@@ -60,7 +59,7 @@ def check_pods(inputs: Inputs, pods: Mapping[str, list[PodSpec]], place: Place) 
         for pod in spec.pods:
             if pod not in pods:
                 here.report(f"`{name}` names `{pod}`, which is no pod. {suggest(pod, pods)}")
-            elif any(p.executor and issubclass(p.executor.cls, Indexer) for p in pods[pod]):
+            elif any(each.holds for each in pods[pod]):
                 here.report(
                     f"`{pod}` is an indexer, which keeps every input. Leave it out of `pods`"
                 )

@@ -209,7 +209,7 @@ def test_an_input_that_breaks_down_stops_no_other(project):
         ("inputs: {a: {source: x, needs: b}, b: {source: y, needs: a}}", ":2: inputs need each"),
         ("inputs: {a: {source: x, needs: a}}", "a -> a"),
         ("inputs: {a: {source: x, needs: usrs}, users: y}", "`usrs`, which is no input.*users"),
-        ("inputs: {a: {source: x, pods: on}}", "`pods` is True"),
+        ("inputs: {a: {source: x, pods: on}}", "`on`, which is no pod"),
         ("inputs: {a: {source: x, pods: onee}}", "`onee`, which is no pod"),
         ("inputs: {a: {source: x, pods: kept}}", "is an indexer"),
         ("inputs: {a: {source: x, pods: one, collection: default}, b: y}", "different pods"),

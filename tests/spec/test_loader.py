@@ -93,7 +93,7 @@ def test_every_mistake_is_reported_at_once_with_line_and_nearest_name(problems):
         ("pods:\n- {shards: 0}", 2, "greater than or equal to 1"),
         ("pods:\n- just text", 2, "expected keys and values"),
         ("version: 2\npods: [{}]", 1, "`version` is 2"),
-        ("pods: [\n", 2, "invalid YAML"),
+        ("pods: [\n", 1, "invalid YAML"),
         ("", 1, "at least one pod"),
         ("pods: !!python/object/apply:os.getcwd []", 1, "at least one pod"),
         ("pods: &loop [*loop]", 1, "nest at most"),
