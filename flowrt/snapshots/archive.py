@@ -7,7 +7,9 @@ import os
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from itertools import repeat
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +22,7 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError, field
 
 from flowrt import extras
 from flowrt.errors import FlowrtError, RunError, UsageError
+from flowrt.runtime.cores import usable_cores
 from flowrt.snapshots import tables
 from flowrt.snapshots.background import ahead
 from flowrt.snapshots.slices import Columns, Slice
@@ -218,8 +221,9 @@ class Snapshot(_Place):
             parts = listed.get(table, [])
             if not parts or (table in sliced and len(parts) != len(listed["ledger"])):
                 raise self._damaged(MANIFEST_FILE, f"does not list every part of `{table}`")
-            for number, part in enumerate(parts):
-                self._check_part(part_name(table, number), part, schema)
+            names = [part_name(table, number) for number in range(len(parts))]
+            with ThreadPoolExecutor(usable_cores()) as threads:
+                list(threads.map(self._check_part, names, parts, repeat(schema)))
 
     def _check_part(self, name: str, part: Part, schema: pa.Schema) -> None:
         try:

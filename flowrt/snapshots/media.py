@@ -91,7 +91,7 @@ class Files:
             if path and is_served and not (is_known or media_files.is_media(path)):
                 raise OSError("It is no image or video")
         except Exception as error:
-            reason = getattr(error, "strerror", None) or redacted(str(error))
+            reason = (isinstance(error, OSError) and error.strerror) or redacted(str(error))
             self._warn("missing", f"{path or record.uri!r} is left out: {reason}")
             return record
         if checksum and not is_known:

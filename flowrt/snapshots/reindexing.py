@@ -45,13 +45,7 @@ def reindex(
         if folder is None:
             report.unchanged = snapshot.contents.documents
         elif not redo and _changes_only_layout(snapshot, store, Binding(spec, folder)):
-            staging.clear(folder)
-            with Binding(spec, folder) as binding:
-                binding.open_for_writing()
-            manifest = Manifest.read(folder)
-            manifest.encoders = snapshot.manifest.encoders
-            copy_rows(snapshot, folder, manifest, report)
-            report.indexed = report.received
+            _copy(snapshot, spec, folder, report)
         else:
             with Rebuild(spec, folder, snapshot.manifest, reuse=not redo) as flow:
                 _open(flow, target)
@@ -62,9 +56,21 @@ def reindex(
     report.seconds = monotonic() - started
 
 
+def _copy(snapshot: Snapshot, spec: FlowSpec, folder: Path, report: Report) -> None:
+    with staging.all_or_nothing(folder):
+        with Binding(spec, folder) as binding:
+            binding.open_for_writing()
+        manifest = Manifest.read(folder)
+        manifest.encoders = snapshot.manifest.encoders
+        manifest.write(folder)
+        copy_rows(snapshot, folder, manifest, report)
+    report.indexed = report.received
+
+
 def _open(flow: Rebuild, target: Path) -> None:
     try:
-        flow.writer  # noqa: B018  It checks the flow against what an earlier try has stored.
+        # This checks the flow against what an earlier try has stored.
+        _ = flow.writer
     except WorkspaceError as error:
         raise WorkspaceError(
             f"this flow cannot go on with the unfinished reindex in {target}. Use the flow that "

@@ -46,12 +46,13 @@ def restore(
         manifest.variables["SHARDS"] = str(shards)
     with staging.staged(target, snapshot, f"restore {shards}", replace) as folder:
         if folder:
-            copy_rows(snapshot, folder, manifest, report or Report())
+            with staging.all_or_nothing(folder):
+                prepare_for_writing(folder, manifest, manifest.encoders)
+                copy_rows(snapshot, folder, manifest, report or Report())
 
 
 def copy_rows(snapshot: Snapshot, workspace: Path, manifest: Manifest, report: Report) -> None:
-    staging.clear(workspace)
-    prepare_for_writing(workspace, manifest, manifest.encoders)
+    """Into a workspace that is new and empty."""
     # Shards are built side by side, so threads of NumPy's own would only spin.
     with without_cycle_collection(), threadpool_limits(1), contextlib.ExitStack() as stack:
         ledger = stack.enter_context(contextlib.closing(Ledger(workspace, write=True)))
@@ -63,10 +64,11 @@ def copy_rows(snapshot: Snapshot, workspace: Path, manifest: Manifest, report: R
             for piece in map(with_safe_links, snapshot.slices(list(manifest.stores))):
                 changes = Changes(born=filter(None, piece.entries["version"]))
                 changes.entries = piece.entries
-                adding = map(_Store.deal, stores, piece.records.values())
-                writing.start(*chain(*adding), partial(ledger.publish, changes, None))
+                adding = chain(*map(_Store.deal, stores, piece.records.values()))
+                writing.start(*adding, partial(ledger.publish, changes, None))
                 report.sent = report.received = report.received + len(changes.born)
-            writing.start(filling.finish, *(each.finish for s in stores for each in s.shards))
+            shards = (shard for store in stores for shard in store.shards)
+            writing.start(filling.finish, *(shard.finish for shard in shards))
         for name in tables.BOOKS:
             add_rows(ledger, name, snapshot.rows(name))
 

@@ -19,6 +19,8 @@ from flowrt.store.workspace import WriteLock
 # Any step can be taken up after a crash.
 _BUILDING, _BUILT, _MOVING = STAGES
 _LOCK = "writer.lock"
+# While this file is in the hidden folder, nothing else there can be trusted.
+_UNSYNCED = "unsynced"
 _NO_DATA = {_LOCK, "lost+found"}
 
 
@@ -41,15 +43,30 @@ def staged(target: Path, snapshot: Snapshot, job: str, replace: bool) -> Iterato
         else:
             _check(target, building, replace)
             building.mkdir(exist_ok=True)
+            if (building / _UNSYNCED).exists():
+                _clear(building, keep=_UNSYNCED)
+                sync(building)
+                (building / _UNSYNCED).unlink()
             yield building
             building.rename(built)
             sync(target)
         if built.exists():
             (target / MANIFEST_FILE).unlink(missing_ok=True)
-            clear(target, keep=built.name)
+            _clear(target, keep=built.name)
             built.rename(moving)
             sync(target)
         _move_up(moving, target)
+
+
+@contextlib.contextmanager
+def all_or_nothing(building: Path) -> Iterator[None]:
+    """Empties the folder for work that no later try may go on with."""
+    (building / _UNSYNCED).touch()
+    _clear(building, keep=_UNSYNCED)
+    sync(building)
+    yield
+    (building / _UNSYNCED).unlink()
+    sync(building)
 
 
 def refuse_inside(target: Path, needed: Path | None) -> None:
@@ -82,7 +99,7 @@ def _check(target: Path, building: Path, replace: bool) -> None:
         )
 
 
-def clear(folder: Path, keep: str = "") -> None:
+def _clear(folder: Path, keep: str = "") -> None:
     for each in folder.iterdir():
         if each.name not in {keep, *_NO_DATA}:
             if each.is_dir() and not each.is_symlink():

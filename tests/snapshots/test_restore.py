@@ -19,11 +19,15 @@ from snapshots.states import answers, encoded, index, sentences, state_of, texts
 
 from flowrt import Document, Flow, codec
 from flowrt.errors import UsageError
+from flowrt.runtime.index_run import Report
 from flowrt.snapshots import capture, staging, tables
 from flowrt.snapshots.archive import Snapshot, _checksum
+from flowrt.snapshots.filling import Filling
+from flowrt.snapshots.reindexing import reindex
 from flowrt.snapshots.restoring import restore
 from flowrt.snapshots.slices import Slice, by_column
 from flowrt.snapshots.taking import take_snapshot
+from flowrt.spec.loader import load_spec
 from flowrt.store.shard import Chunk, Record
 
 TEXTS = {f"d{n}": sentences(random.Random(n)) for n in range(12)}
@@ -271,3 +275,12 @@ def test_large_chunks_make_small_parts(project, monkeypatch):
     take_snapshot(project.workspace, path := str(project.folder / "snapshot"))
     rows = [part.rows for part in Snapshot(path).contents.tables["chunks"]]
     assert sum(rows) == 20 and max(rows) == 3
+
+
+def test_a_reindex_does_not_go_on_with_half_a_restore(project, snapshot, monkeypatch):
+    source, new = Snapshot(str(snapshot)), project.folder / "new"
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(Filling, "finish", lambda _: 1 / 0)
+        restore(source, new, None, False)
+    reindex(source, load_spec(project.index_flow), new, Report(), redo=True)
+    assert state_of(new) == state_of(project.workspace)
