@@ -118,7 +118,7 @@ class Binding(contextlib.ExitStack):
             "upstream": feeder.executor.fingerprint if feeder and feeder.executor else "",
         }
         env = {**self.spec.env, **options.env}
-        setup = Setup(vars(recipe), context, pool.batch_size, env, list(sys.path))
+        setup = Setup(vars(recipe), context, pool.batch_size, env, list(sys.path), pod.place)
         return Deployment(pool, setup, options.memory_limit)
 
     def open_for_writing(self) -> None:

@@ -32,6 +32,8 @@ class Setup:
     batch_size: int
     env: dict[str, str]
     sys_path: list[str]
+    # The file and line of its pod, for a message about its arguments.
+    place: str = ""
 
 
 class Worker:
@@ -64,7 +66,8 @@ class Worker:
                     executor.open(context)
                     serve = partial(self._serve, runner)
             except Exception as error:
-                give_up(self.end, error, f"{setup.context['pod']} cannot start: ")
+                place = setup.place and f"{setup.place}: "
+                give_up(self.end, error, f"{place}{setup.context['pod']} cannot start: ")
                 return
             self.end.send([frames.READY])
             serve()

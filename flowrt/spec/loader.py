@@ -16,6 +16,7 @@ from flowrt.spec.parsing import parse
 from flowrt.spec.schema import (
     MAX_PODS,
     MAX_WORKERS_OF_A_POD,
+    ExecutorFile,
     FlowFile,
     FlowOptions,
     InputSpec,
@@ -26,7 +27,7 @@ from flowrt.spec.schema import (
     Resources,
     SqlOptions,
 )
-from flowrt.spec.source import Place, shown
+from flowrt.spec.source import Place, keys_of, shown
 from flowrt.spec.uses import python_files, resolve
 from flowrt.spec.variables import Variables
 from flowrt.store.indexer import Indexer
@@ -35,6 +36,7 @@ log = logging.getLogger("flowrt")
 
 # These are checked key by key, so that each mistake gets its own line.
 _SECTIONS = ("with", "inputs", "readers", "sql")
+_EXECUTOR_KEYS = keys_of(ExecutorFile).keys()
 _CACHE_FIELDS = ("id", "collection", "text", "blob", "uri", "mime_type", "tags", "embedding")
 
 
@@ -53,6 +55,9 @@ def load_spec(
     root = parse(Path(path), Variables(variables or {}, fallback or {}), problems)
     source = root.source
     if isinstance(source.value, dict):
+        if source.value.get("jtype", "Flow") != "Flow" and source.value.keys() <= _EXECUTOR_KEYS:
+            root.report("this is an executor's file, not a flow. Name it in a pod's `uses`")
+            raise FlowError(problems)
         dialect.translate_flow(source.value, root)
         gql_ingest.translate_flow(source.value, root)
     if not isinstance(source.value, dict) or not source.value.get("pods"):

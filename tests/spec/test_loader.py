@@ -176,3 +176,15 @@ def test_a_name_or_a_path_is_a_path_if_it_exists(project, load):
     assert pods[0].executor.recipe.build().model == project.folder / "own.py"
     pods = load("pods: [{uses: own.py:Either, with: {model: $M}}]", M="hub/name").pods
     assert pods[0].executor.recipe.build().model == "hub/name"
+
+
+def test_a_package_adds_an_executor_by_one_entry_point(project, load, monkeypatch):
+    # The names are known before the package is.
+    load("pods: [uses: Ranker]")
+    project.write("site/third_party.py", OWN)
+    project.write("site/third-1.dist-info/METADATA", "Name: third\nVersion: 1\n")
+    entry = "[flowrt.executors]\nTheirs = third_party:Own\n"
+    project.write("site/third-1.dist-info/entry_points.txt", entry)
+    monkeypatch.syspath_prepend(project.folder / "site")
+    [pod] = load("pods: [{uses: Theirs, with: {dim: 9}}]").pods
+    assert pod.executor.recipe.build().given[0] == 9

@@ -5,7 +5,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from flowrt import FlowError
+from flowrt import Flow, FlowError, RunError
 from flowrt.spec.loader import load_spec
 from flowrt.spec.schema import SECTIONS
 from flowrt.spec.source import keys_of
@@ -34,6 +34,9 @@ OWN = """
         level = "chunk"
     class Letters(Executor):
         tuning = frozenset("api_key")
+    class Fussy(Executor):
+        def __init__(self, share: float):
+            raise ValueError("`share` must be at most 1")
     class Static(Executor):
         @staticmethod
         def process(doc, extra=1): ...
@@ -70,6 +73,7 @@ def load(project):
         (f"{INPUT}    include: *.pdf", 5, "Put the value in quotes"),
         # Another shape.
         ("", 1, "at least one pod"),
+        ("!TextEncoder\nwith: {max_tokens: 9}", 1, "Name it in a pod's `uses`"),
         ("pods:\n  name: a\n  uses: Ranker", 1, "Start each pod with `- `"),
         ("pods:\n  - Ranker", 2, "`uses: 'Ranker'`"),
         ("pods:\n  - name: a\n    uses:", 3, "`uses` is empty"),
@@ -132,6 +136,12 @@ def test_one_mistake_gets_one_message_with_its_line_and_fix(load, text, line, fi
 )
 def test_what_is_only_unusual_passes(load, pods):
     assert load(f"pods: {pods}").pods
+
+
+def test_an_argument_that_only_its_executor_refuses_names_the_pods_line(project, load):
+    spec = load("pods:\n- uses: own.py:Own\n- {name: b, uses: own.py:Fussy, with: {share: 2}}")
+    with pytest.raises(RunError, match=r"flow.yml:3: b cannot start: .*at most 1"), Flow(spec):
+        pass
 
 
 @pytest.mark.parametrize("text", ["1.10", "0123", "12:30", "no", "True", "1e3", "0x1F", "2024"])
