@@ -75,8 +75,13 @@ def parse(body: bytes, default_collection: str) -> Actions:
     for row in _other_than_names(collections, MAX_NAME):
         raise _bad(numbers[row], f"`_index` must be a name of at most {MAX_NAME} characters")
     ids: list[Any] = list(map(dict.get, metas, repeat("_id")))
+    # Ids that are made here count up, which keeps their places in the ledger together.
+    prefix = secrets.token_urlsafe(11)
     for row in _other_than_names(ids, MAX_ID_BYTES // 4):
-        ids[row] = _id(ids[row], verbs[row], lines[numbers[row] - 1], numbers[row])
+        if ids[row] is None and verbs[row] in ("index", "create"):
+            ids[row] = f"{prefix}{row:05x}"
+        else:
+            ids[row] = _id(ids[row], verbs[row], lines[numbers[row] - 1], numbers[row])
     contents, problems = _contents(sources), {}
     for row in _to_check(verbs, sources, contents):
         if problem := _problem(verbs[row], contents[row], numbers[row] + 1):
@@ -123,8 +128,6 @@ def _other_than_names(values: list[Any], most: int) -> list[int]:
 
 
 def _id(given: object, verb: str, line: bytes, number: int) -> str:
-    if given is None and verb in ("index", "create"):
-        return secrets.token_urlsafe(15)
     if type(given) is float:
         # As it was written: 1.10 is not 1.1, and a float holds only part of a long integer.
         given = json.loads(line, parse_float=str, parse_int=str)[verb]["_id"]
