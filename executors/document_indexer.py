@@ -1,19 +1,16 @@
 """Stores whole documents, and fills them into the matches of a query."""
 
-from collections.abc import Iterable, Mapping
-from itertools import repeat
+from collections.abc import Mapping
+from itertools import chain, repeat
 from typing import Any
 
 from flowrt import Document, codec
 from flowrt.analytics.indexer import TableIndexer
-from flowrt.batch import columns_of
-from flowrt.document import FIELDS
+from flowrt.batch import Batch, batches_of
 from flowrt.executor import SearchTraits
 from flowrt.store.candidates import fill_in
 from flowrt.store.compaction import MAX_SEGMENT_SIZE
-from flowrt.store.shard import Record
-
-_MEDIA = ("blob", "embedding", "chunks")
+from flowrt.store.shard import Records, by_column
 
 
 def _media(blob: object, embedding: object, chunks: list[Document]) -> bytes | None:
@@ -41,23 +38,21 @@ class DocumentIndexer(TableIndexer):
     def search_traits(cls, arguments: Mapping[str, Any]) -> SearchTraits:
         return SearchTraits(needs_earlier_pages=False, needs_every_vector=False, fills_matches=True)
 
-    def records(self, docs: list[Document]) -> list[Record]:
+    def records(self, docs: list[Document]) -> Records:
         # By column, since reading each field of each document would take longer than storing it.
-        found = columns_of(docs)
+        parts = [self._records_of(batch) for batch in batches_of(docs)]
+        return [list(chain(*pieces)) for pieces in zip(*parts, by_column([]))]
 
-        def column(name: str) -> Iterable[Any]:
-            return found.get(name) or repeat(FIELDS[name], len(docs))
-
-        if self.context.upstream:
-            # Only chunks that came in with a document are part of it: no flow could make them.
-            found.pop("chunks", None)
-        media: Iterable[bytes | None] = repeat(None)
-        if found.keys() & _MEDIA:
-            media = map(_media, *map(column, _MEDIA))
-        keys = map(column, ("version", "collection", "id"))
-        texts = map(column, ("uri", "mime_type", "text"))
-        rows = zip(*keys, repeat(()), map(codec.dumps, column("tags")), *texts, media)
-        return list(map(tuple.__new__, repeat(Record), rows))
+    def _records_of(self, batch: Batch) -> Records:
+        # Only chunks that came in with a document are part of it: no flow could make them.
+        has_chunks = "chunks" in batch.columns and not self.context.upstream
+        media: list[bytes | None] = [None] * batch.size
+        if has_chunks or batch.columns.keys() & {"blob", "embedding"}:
+            chunks = batch.column("chunks") if has_chunks else repeat([])
+            media = list(map(_media, batch.column("blob"), batch.column("embedding"), chunks))
+        keys = map(batch.column, ("version", "collection", "id"))
+        texts = map(batch.column, ("uri", "mime_type", "text"))
+        return [*keys, [()] * batch.size, codec.dumps_each(batch.column("tags")), *texts, media]
 
     def search(self, docs: list[Document]) -> None:
         fill_in([match for doc in docs for match in doc.matches], self.shard)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, chain, pairwise, repeat
-from operator import contains, is_
+from itertools import accumulate, chain, groupby, pairwise, repeat
+from operator import attrgetter, contains, is_
 from typing import Any
 
 from flowrt import codec
@@ -236,6 +236,11 @@ class Unpacked:
         if name == "embedding" and vectors != self.batch.columns.get(name):
             return False
         return all(map(is_, map(dict.get, self.dicts, repeat(name)), read))
+
+
+def batches_of(docs: Iterable[Document]) -> list[Batch]:
+    """Received documents as batches again. Packing those that are untouched costs nothing."""
+    return [Batch.of(list(run)) for _, run in groupby(docs, attrgetter("_columns"))]
 
 
 def columns_of(docs: Sequence[Document]) -> dict[str, list[Any]]:

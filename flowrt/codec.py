@@ -30,6 +30,10 @@ def dumps(value: object) -> bytes:
     return data
 
 
+def dumps_each(values: Iterable[object]) -> list[bytes]:
+    return list(map(msgpack.Packer(default=_simplify).pack, values))
+
+
 def loads(data: Buffer) -> Any:
     try:
         return msgpack.unpackb(data, ext_hook=_array, strict_map_key=False)

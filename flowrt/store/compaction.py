@@ -3,6 +3,7 @@
 import contextlib
 import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,27 +76,52 @@ class Compactor:
         self._shard, self._timeline, self._alive = shard, timeline, alive
         # The last position that has been weighed, and the size of the unsaved rows up to it.
         self._weighed = self._unsaved = 0
+        self._building: Future[None] | None = None
 
     def seal(self, at_least: int, growth: float = IDLE_GROWTH) -> None:
         """Save the rows that no segment covers, if there are enough, and merge segments."""
+        self.wait()
+        self._weigh()
+        for first, last in self._plan(at_least, growth):
+            self._save(first, last)
+
+    def start_sealing(self, at_least: int) -> None:
+        """The same in a thread, while writes go on. They wait only if it falls a segment behind."""
+        self._weigh()
+        if self._building and not self._building.done() and self._unsaved < at_least:
+            return
+        self.wait()
+        if ranges := self._plan(at_least, BUSY_GROWTH):
+            builder = ThreadPoolExecutor(1, "flowrt-sealing")
+            self._building = builder.submit(_save_apart, self._shard.folder, ranges)
+            builder.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """For the sealing that has been started. Raises what that raised."""
+        building, self._building = self._building, None
+        if building:
+            building.result()
+
+    def _weigh(self) -> None:
         shard = self._shard
-        saved = saved_segments(shard)
-        covered = saved[-1].last if saved else 0
-        self._unsaved += shard.size_after(max(covered, self._weighed))
+        self._weighed = self._weighed or _covered(saved_segments(shard))
+        self._unsaved += shard.size_after(self._weighed)
         self._weighed = shard.last_position()
+
+    def _plan(self, at_least: int, growth: float) -> list[tuple[int, int]]:
+        """The first and last position of each segment to build."""
+        saved = saved_segments(self._shard)
         if self._unsaved >= at_least:
-            saved.append(Saved("", covered + 1, self._weighed, 0, self._unsaved))
+            saved.append(Saved("", _covered(saved) + 1, self._weighed, 0, self._unsaved))
+            self._unsaved = 0
         while run := run_to_merge([each.size for each in saved], growth):
             size = sum(each.size for each in saved[run])
             saved[run] = [Saved("", saved[run][0].first, saved[run][-1].last, 0, size)]
-        for each in saved:
-            if not each.name:
-                self._save(each.first, each.last)
-        if self._unsaved >= at_least:
-            self._unsaved = 0
+        return [(each.first, each.last) for each in saved if not each.name]
 
     def purge(self) -> None:
         """Remove the versions that have become garbage since the last purge."""
+        self.wait()
         if (garbage := self._timeline.garbage()) is None:
             return
         note = self._shard.folder / PURGED_FILE
@@ -123,6 +149,7 @@ class Compactor:
 
     def repair(self, verify: bool = False) -> list[Path]:
         """Rebuild the segments that do not load, and return their old paths."""
+        self.wait()
         shard = self._shard
         broken = [each for each in saved_segments(shard) if not load_segment(shard, each, verify)]
         for saved in broken:
@@ -131,19 +158,34 @@ class Compactor:
 
     def _save(self, first: int, last: int) -> None:
         self._alive()
-        shard, name = self._shard, f"{first}-{last}-{uuid.uuid4().hex[:8]}.segment"
-        with Scratch(shard.folder) as scratch:
-            arrays = build_arrays(shard, first, last, scratch)
-            if records := len(arrays["versions"]):
-                save_arrays(shard.folder / name, arrays)
-            size = int(arrays["size"][:][0])
-        with shard.db.transaction() as db:
-            db.execute("DELETE FROM segments WHERE first BETWEEN ? AND ?", (first, last))
-            if records:
-                row = Saved(name, first, last, records, size)
-                db.execute("INSERT INTO segments VALUES (?,?,?,?,?)", row)
-        # A reader that has a file mapped keeps it until it lets go.
-        current = {saved.name for saved in saved_segments(shard)}
-        for path in shard.folder.glob("*.segment"):
-            if path.name not in current:
-                path.unlink()
+        _save_segment(self._shard, first, last)
+
+
+def _covered(saved: Sequence[Saved]) -> int:
+    return saved[-1].last if saved else 0
+
+
+def _save_apart(folder: Path, ranges: Sequence[tuple[int, int]]) -> None:
+    """With a connection of its own."""
+    with contextlib.closing(Shard(folder, write=True)) as shard:
+        for first, last in ranges:
+            _save_segment(shard, first, last)
+
+
+def _save_segment(shard: Shard, first: int, last: int) -> None:
+    name = f"{first}-{last}-{uuid.uuid4().hex[:8]}.segment"
+    with Scratch(shard.folder) as scratch:
+        arrays = build_arrays(shard, first, last, scratch)
+        if records := len(arrays["versions"]):
+            save_arrays(shard.folder / name, arrays)
+        size = int(arrays["size"][:][0])
+    with shard.db.transaction() as db:
+        db.execute("DELETE FROM segments WHERE first BETWEEN ? AND ?", (first, last))
+        if records:
+            row = Saved(name, first, last, records, size)
+            db.execute("INSERT INTO segments VALUES (?,?,?,?,?)", row)
+    # A reader that has a file mapped keeps it until it lets go.
+    current = {saved.name for saved in saved_segments(shard)}
+    for path in shard.folder.glob("*.segment"):
+        if path.name not in current:
+            path.unlink()

@@ -56,11 +56,14 @@ class Database:
         return rows[0][0] if rows else None
 
     def rows_in(self, sql: str, values: Sequence[Any], *parameters: Any) -> list[Any]:
-        """Run a query whose `IN ({})` takes any number of values, after `parameters`."""
+        """Run a query whose `IN ({})` or `VALUES {}` takes any number of values.
+
+        Those of `parameters` come first in it. `VALUES` may list a value more than once.
+        """
         found: list[Any] = []
         for start, rows, room in _statements(len(values), _MOST_VALUES // 4):
             group = [*values[start : start + rows], *[values[start]] * (room - rows)]
-            found += self.rows(sql.format(",".join("?" * room)), *parameters, *group)
+            found += self.rows(sql.format(",".join(["(?)"] * room)), *parameters, *group)
         return found
 
     def insert(

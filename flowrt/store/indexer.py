@@ -1,16 +1,17 @@
 """The base of executors that keep their data in the workspace, under its commit point."""
 
+import contextlib
 import fcntl
 import os
 from time import monotonic
 from typing import ClassVar, Literal
 
 from flowrt.document import Document
-from flowrt.errors import FatalError
+from flowrt.errors import FatalError, FlowrtError
 from flowrt.executor import Context, Executor
 from flowrt.store.building import without_cycle_collection
-from flowrt.store.compaction import BUSY_GROWTH, SEAL_SIZE, Compactor
-from flowrt.store.shard import Record, Shard
+from flowrt.store.compaction import SEAL_SIZE, Compactor
+from flowrt.store.shard import Record, Records, Shard, by_column
 from flowrt.store.timeline import Timeline
 from flowrt.store.view import Views
 
@@ -43,18 +44,18 @@ class Indexer(Executor):
             self._lock = os.open(context.folder, os.O_RDONLY)
             fcntl.flock(self._lock, fcntl.LOCK_EX)
 
-    def records(self, docs: list[Document]) -> list[Record]:
+    def records(self, docs: list[Document]) -> Records:
         records = []
         for doc in docs:
             try:
                 records.append(self.record(doc))
             except Exception as error:
                 doc.fail(error)
-        return records
+        return by_column(records)
 
     def index(self, docs: list[Document]) -> None:
         with without_cycle_collection():
-            self.shard.add(self.records(docs))
+            self.shard.add_columns(self.records(docs))
 
     def commit(self) -> None:
         self._upkeep(finishing=False)
@@ -74,11 +75,14 @@ class Indexer(Executor):
             if finishing:
                 self.compactor.seal(at_least=1)
             else:
-                self.compactor.seal(self.seal_size, BUSY_GROWTH)
+                self.compactor.start_sealing(self.seal_size)
         except OSError as error:
             raise FatalError(f"{self.shard.folder}: {error.strerror}") from error
 
     def close(self) -> None:
+        # The lock must outlast the last write to this folder. The next writer seals what is left.
+        with contextlib.suppress(OSError, FlowrtError):
+            self.compactor.wait()
         self.shard.close()
         self.timeline.close()
         if not self.context.read_only:

@@ -111,18 +111,22 @@ class Ledger:
         Database.create(workspace / LEDGER_FILE, _SCHEMA)
 
     def entries(self, keys: Sequence[Key]) -> dict[Key, Entry]:
-        return {row[:2]: Entry(*row[2:]) for row in self._by_key("*", "documents", keys)}
+        return {row[:2]: Entry(*row[2:]) for row in self._by_key("documents", _COLUMNS, keys)}
 
     def failures_of(self, keys: Sequence[Key]) -> dict[Key, Failure]:
         if not self.db.value("SELECT 1 FROM failures LIMIT 1"):
             return {}
-        return {row[:2]: Failure(*row) for row in self._by_key("*", "failures", keys)}
+        return {row[:2]: Failure(*row) for row in self._by_key("failures", Failure._fields, keys)}
 
-    def _by_key(self, columns: str, table: str, keys: Sequence[Key]) -> Iterator[Any]:
+    def _by_key(self, table: str, columns: Sequence[str], keys: Sequence[Key]) -> Iterator[Any]:
         ids: dict[str, list[str]] = {}
         for collection, run in groupby(keys, itemgetter(0)):
             ids.setdefault(collection, []).extend(map(itemgetter(1), run))
-        sql = f"SELECT {columns} FROM {table} WHERE collection = ? AND id IN ({{}})"
+        # A join, because `IN` would first build an index of the ids.
+        sql = f"""
+            SELECT ?1, {",".join(columns[1:])} FROM (VALUES {{}})
+            CROSS JOIN {table} ON collection = ?1 AND id = column1
+        """
         for collection, group in ids.items():
             yield from self.db.rows_in(sql, group, collection)
 

@@ -17,7 +17,7 @@ SHARD_FILE = "shard.db"
 
 # A chunk's row id is its record's position, shifted by this, plus its number in the record.
 CHUNK_BITS = 24
-_ROWS_AT_ONCE = 64
+_ROWS_AT_ONCE = 256
 
 # A record's size, a measure of the work to index it: its chunks, and more if it has many tags.
 RECORD_SIZE = "max(chunks, 1) + length(tags) / 256"
@@ -63,6 +63,14 @@ class Record(NamedTuple):
     media: bytes | None = None
 
 
+# Records as columns: a list of values for each field of Record, in its order.
+Records = list[list[Any]]
+
+
+def by_column(rows: Sequence[Any], kind: type[Record | Chunk] = Record) -> list[list[Any]]:
+    return [list(map(itemgetter(n), rows)) for n in range(len(kind._fields))]
+
+
 class Shard:
     def __init__(self, folder: Path, write: bool = False) -> None:
         self.folder = folder
@@ -77,26 +85,29 @@ class Shard:
         return (folder / SHARD_FILE).exists()
 
     def add(self, records: Sequence[Record]) -> None:
+        self.add_columns(by_column(records))
+
+    def add_columns(self, records: Records) -> None:
         """Store versions durably, all or none. One that is here already is a replay."""
+        if not (versions := records[0]):
+            return
         with self.db.transaction():
-            versions = [record.version for record in records]
             sql = "SELECT version FROM records WHERE version BETWEEN ? AND ?"
-            span = min(versions, default=0), max(versions, default=0)
-            if present := {row[0] for row in self.db.stream(sql, *span)}:
-                records = [record for record in records if record.version not in present]
-            first = self.last_position() + 1
-            positions = range(first, first + len(records))
-            columns = _transposed(records, Record)
-            chunks, columns[3] = columns[3], list(map(len, columns[3]))
-            self._insert("records", [positions, *columns])
+            if present := {row[0] for row in self.db.stream(sql, min(versions), max(versions))}:
+                is_new = [version not in present for version in versions]
+                records = [list(compress(column, is_new)) for column in records]
+            versions, collections, ids, chunks, *rest = records
+            first, counts = self.last_position() + 1, list(map(len, chunks))
+            # Given NULL, SQLite counts the positions up from `first`.
+            self._insert("records", [[None] * len(ids), versions, collections, ids, counts, *rest])
             rowids: list[int] = []
-            for position, count in compress(zip(positions, columns[3]), columns[3]):
+            for position, count in compress(enumerate(counts, first), counts):
                 rowids += range(position << CHUNK_BITS, (position << CHUNK_BITS) + count)
-            columns = _transposed(list(chain.from_iterable(chunks)), Chunk)
-            self._insert("chunks", [rowids, *columns])
+            self._insert("chunks", [rowids, *by_column(list(chain.from_iterable(chunks)), Chunk)])
 
     def _insert(self, table: str, columns: Sequence[Sequence[Any]]) -> None:
-        self.db.insert(f"INSERT INTO {table}", columns, _ROWS_AT_ONCE, may_be_large=True)
+        # An error undoes the whole transaction, and OR FAIL spares each statement its own journal.
+        self.db.insert(f"INSERT OR FAIL INTO {table}", columns, _ROWS_AT_ONCE, may_be_large=True)
 
     def last_position(self) -> int:
         return int(self.db.value("SELECT seq FROM sqlite_sequence WHERE name = 'records'") or 0)
@@ -162,10 +173,6 @@ class Shard:
 
     def close(self) -> None:
         self.db.close()
-
-
-def _transposed(rows: Sequence[Any], kind: type[Record | Chunk]) -> list[list[Any]]:
-    return [list(map(itemgetter(n), rows)) for n in range(len(kind._fields))]
 
 
 def chunk_range(first: int, last: int) -> tuple[int, int]:

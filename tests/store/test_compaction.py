@@ -9,15 +9,17 @@ from hypothesis import strategies as st
 from searching import find
 
 from flowrt import Document, Flow
+from flowrt.store.building import build_arrays
 from flowrt.store.compaction import (
     IDLE_GROWTH,
     MAX_SEGMENT_SIZE,
     PURGED_FILE,
     Compactor,
     run_to_merge,
+    saved_segments,
 )
 from flowrt.store.ledger import Changes, Ledger
-from flowrt.store.shard import Shard
+from flowrt.store.shard import Record, Shard
 from flowrt.store.timeline import ReadPoints, Timeline
 
 
@@ -137,3 +139,32 @@ def test_a_new_writer_looks_only_for_versions_that_died_since_the_last_purge(pro
         for _ in range(2):
             Compactor(shard, timeline, lambda: None).purge()
     remove.assert_called_once_with([version])
+
+
+def test_writes_go_on_while_a_segment_is_built_and_wait_once_it_is_a_segment_behind(tmp_path):
+    Shard.create(tmp_path)
+    shard, may_build = Shard(tmp_path, write=True), threading.Event()
+    compactor, versions = Compactor(shard, None, lambda: None), itertools.count(1)
+
+    def write(count):
+        shard.add([Record(next(versions), "c", "id", [], b"\x80") for _ in range(count)])
+        compactor.start_sealing(10)
+
+    def held_back(*arguments):
+        assert may_build.wait(60)
+        return build_arrays(*arguments)
+
+    with mock.patch("flowrt.store.compaction.build_arrays", held_back):
+        write(10)
+        write(9)
+        assert saved_segments(shard) == []
+        threading.Timer(0.05, may_build.set).start()
+        write(1)
+        assert saved_segments(shard)[0][1:4] == (1, 10, 10)
+        compactor.wait()
+    assert [each[1:4] for each in saved_segments(shard)] == [(1, 10, 10), (11, 20, 10)]
+    with mock.patch("flowrt.store.compaction.save_arrays", side_effect=OSError("no room")):
+        write(10)
+        with pytest.raises(OSError, match="no room"):
+            write(10)
+    shard.close()
