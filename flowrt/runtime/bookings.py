@@ -18,6 +18,7 @@ class Bookings:
 
     @contextlib.contextmanager
     def answered_by(self, receive: Callable[[], None]) -> Iterator[None]:
+        """Bookings are sent only within this. `receive` starts reading the gateway's messages."""
         self._receive = receive
         try:
             yield
@@ -25,6 +26,7 @@ class Bookings:
             self._receive = None
 
     async def book(self, budget: str, seconds: float) -> float:
+        """Claim some seconds of a budget. Returns the wait until they begin."""
         if self._receive is None:
             # While the executor opens or closes, nothing reads the gateway's messages.
             return 0.0

@@ -49,6 +49,7 @@ class Hasher:
 
     def _identify(self, writes: Writes) -> None:
         hashes = self.hashes(writes)
+        # Only a write that indexes has content.
         for row in writes.rows_with("action"):
             hashes[row] = b""
         if not all(writes.column("id")):
@@ -60,15 +61,17 @@ class Hasher:
 
 
 def _check_keys(collections: list[str], ids: list[str]) -> None:
-    """Raises unless all are strings that can be stored. A character takes up to four bytes."""
+    """Raises unless all are strings that can be stored."""
     names = set(collections)
+    # This raises for what is no string, and for a lone surrogate.
     "".join([*names, *ids]).encode()
     if any("\0" in name for name in names):
         # A shard joins a collection and an id with it.
         raise ValueError("a collection's name may not hold a NUL character")
-    if 4 * sum(max(map(len, each), default=0) for each in (names, ids)) > MAX_ID_BYTES and any(
-        len(key.encode()) > MAX_ID_BYTES for key in map(add, collections, ids)
-    ):
+    longest = sum(max(map(len, each), default=0) for each in (names, ids))
+    # A character takes up to four bytes.
+    keys = map(add, collections, ids) if 4 * longest > MAX_ID_BYTES else ()
+    if any(len(key.encode()) > MAX_ID_BYTES for key in keys):
         raise ValueError(f"an id may hold at most {MAX_ID_BYTES} bytes")
 
 

@@ -27,7 +27,8 @@ ERROR_BUDGET, ERROR_WINDOW = 190, 200
 MAX_LISTED_FAILURES = 100
 _SKIPPED = ("unchanged", "known")
 
-# A run that pauses after each request, with True if it can go on only after a reply.
+# A run as a generator, so that several can share a thread. It pauses after each request, and
+# yields True if it can go on only after a reply.
 Steps = Generator[bool, None, None]
 
 
@@ -67,6 +68,7 @@ class Runs:
 
     def __init__(self, writer: Writer, report: Report, redo: bool) -> None:
         self.writer, self.report, self.redo = writer, report, redo
+        # Rings whenever a submission of any run is answered.
         self.bell: SimpleQueue[None] = SimpleQueue()
         self._runs: list[IndexRun] = []
 
@@ -75,14 +77,16 @@ class Runs:
         return self._runs[-1]
 
     def drive(self, waiting: Iterator[Steps], at_once: int = 1) -> None:
+        """Advance up to `at_once` runs in turn, until all have ended."""
         active: list[Steps] = []
         try:
             while active := active + list(islice(waiting, at_once - len(active))):
                 while not self.bell.empty():
                     self.bell.get()
-                states = [next(steps, None) for steps in active]
-                active = [steps for steps, state in zip(active, states) if state is not None]
-                if all(states):
+                # None for a run that has ended.
+                blocked = [next(steps, None) for steps in active]
+                active = [steps for steps, state in zip(active, blocked) if state is not None]
+                if all(blocked):
                     self.bell.get()
         except KeyboardInterrupt:
             self._drain(deadline=monotonic() + GRACE_SECONDS)
@@ -105,34 +109,35 @@ class IndexRun:
     def __init__(self, runs: Runs, window: Window) -> None:
         self._runs, self._window = runs, window
         self._replies: SimpleQueue[Submission] = SimpleQueue()
-        self._sizes: dict[Submission, int] = {}
+        # The bytes of each submission in flight, and whether each of the latest documents failed.
+        self._in_flight: dict[Submission, int] = {}
         self._latest: deque[bool] = deque(maxlen=ERROR_WINDOW)
         self._last_error = ""
         # Whether the flow itself has stopped, as opposed to this run.
         self.has_halted = False
 
     def steps(self, writes: Iterable[Write], request_size: int) -> Steps:
-        """They end, or raise, once nothing is in flight."""
+        """Send all the writes. The steps end, or raise, only once nothing is in flight."""
         try:
             yield from self._feed(writes, request_size)
         except Exception:
             if not self.has_halted:
-                yield from self._until(lambda: not self._sizes)
+                yield from self._until(lambda: not self._in_flight)
             raise
-        yield from self._until(lambda: not self._sizes)
+        yield from self._until(lambda: not self._in_flight)
 
     def _feed(self, writes: Iterable[Write], request_size: int) -> Steps:
         limit, runs = self._window.max_bytes / 8, self._runs
         for group, size in in_requests(writes, request_size, lambda: limit, _weigh):
             yield from self._until(partial(self._window.admits, size))
-            self._check_budget()
+            self._stop_if_most_fail()
             prepared = runs.writer.prepared(Writes.of(group))
             if "origin" not in prepared.columns:
                 # No reader made these, but the caller, who may fill the same buffers again.
                 prepared.detach()
             submission = Submission(prepared, self._done, runs.redo)
             self._window.take(size)
-            self._sizes[submission] = size
+            self._in_flight[submission] = size
             runs.report.sent += len(group)
             runs.writer.submit(submission)
             yield False
@@ -141,12 +146,12 @@ class IndexRun:
     def _until(self, condition: Callable[[], bool]) -> Steps:
         while True:
             while not self._replies.empty():
-                self._take()
+                self._take_reply()
             if condition():
                 return
             yield True
 
-    def _check_budget(self) -> None:
+    def _stop_if_most_fail(self) -> None:
         if (failed := self._latest.count(True)) >= ERROR_BUDGET:
             raise RunError(
                 f"stopped, because {failed} of the last {len(self._latest)} "
@@ -154,12 +159,12 @@ class IndexRun:
             )
 
     def drain(self, deadline: float | None) -> None:
-        while self._sizes:
-            self._take(deadline and max(0.0, deadline - monotonic()))
+        while self._in_flight:
+            self._take_reply(deadline and max(0.0, deadline - monotonic()))
 
-    def _take(self, timeout: float | None = None) -> None:
+    def _take_reply(self, timeout: float | None = None) -> None:
         submission = self._replies.get(timeout=timeout)
-        self._window.release(self._sizes.pop(submission))
+        self._window.release(self._in_flight.pop(submission))
         if submission.error:
             self.has_halted = True
             raise submission.error

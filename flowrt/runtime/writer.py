@@ -1,15 +1,18 @@
-"""The write path: order per key, skip what is unchanged, number, route, publish."""
+"""The write path. A submission's writes wait for their keys, and then take a turn.
+
+A turn is judged, sent through the flow, settled and published. Only then is a write answered.
+"""
 
 from __future__ import annotations
 
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Sequence
+from itertools import count, groupby
+from operator import attrgetter
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from flowrt.document import Key, Outcome
 from flowrt.errors import FlowrtError, RunError
@@ -18,9 +21,11 @@ from flowrt.routing.plan import Plan
 from flowrt.routing.request import Request
 from flowrt.runtime.contents import Hasher
 from flowrt.runtime.gateway import Gateway
+from flowrt.runtime.judging import judge
 from flowrt.runtime.planner import Operation, is_encoder, is_indexer
+from flowrt.runtime.settling import settle
 from flowrt.runtime.trace import is_tracing, log_routes
-from flowrt.runtime.turn import Turn
+from flowrt.runtime.turn import Turn, Waiting
 from flowrt.runtime.writes import BAD_VALUE, Submission, Writes
 from flowrt.spec.model import FlowSpec, PodSpec
 from flowrt.store.ledger import Changes, Failure, Ledger
@@ -30,6 +35,17 @@ log = logging.getLogger("flowrt")
 # A key's next turn takes up to this many times the writes that its last turn ended. So a hot key
 # needs few commits, and the work that a failure wastes stays in proportion.
 _GROWTH = 4
+# The writer takes messages together until they hold this many rows. Large requests would gain
+# nothing from sharing a commit, and would reach each later step at the same time.
+_ROWS_TOGETHER = 4096
+
+
+class Plans(Protocol):
+    def __call__(self, operation: Operation, redo: bool, route: str) -> Plan | None:
+        """None if no pod would store the documents.
+
+        `route` is their collection if the flow routes that one apart, and else "".
+        """
 
 
 class _Reply(NamedTuple):
@@ -43,27 +59,19 @@ class Writer:
     """One thread owns the ledger. Whatever finishes together is published together."""
 
     def __init__(
-        self,
-        ledger: Ledger,
-        gateway: Gateway,
-        plans: Callable[[Operation, bool, str], Plan | None],
-        shape: str,
-        spec: FlowSpec,
+        self, ledger: Ledger, gateway: Gateway, plans: Plans, shape: str, spec: FlowSpec
     ) -> None:
-        """`plans` takes an operation, whether its work is to be done afresh, and a collection.
-
-        That is one of `spec.routed`, or "" for any other. It gives None if no pod would store it.
-        """
-        self._routed, self._repeats_keys = spec.routed, all(map(_takes_repeated_keys, spec.pods))
         self._ledger, self._gateway, self._plans = ledger, gateway, plans
-        self._order: KeyOrder[tuple[Submission, int]] = KeyOrder()
-        self._inbox: SimpleQueue[Submission | _Reply | None] = SimpleQueue()
-        # Each with its place in the order of arrival.
-        self._open: dict[Submission, int] = {}
-        self._arrived = 0
-        # The lowest version of each turn in flight.
-        self._first_versions: dict[Turn, int] = {}
         self._shape, self._hasher = shape, Hasher(shape)
+        self._routed, self._repeats_keys = spec.routed, all(map(_takes_repeated_keys, spec.pods))
+        # None tells the thread to end.
+        self._inbox: SimpleQueue[Submission | _Reply | None] = SimpleQueue()
+        self._order: KeyOrder[Waiting] = KeyOrder()
+        # The unanswered submissions, each with its place in the order of arrival.
+        self._open: dict[Submission, int] = {}
+        self._arrivals = count()
+        # The lowest version of each turn in flight, and the turns that can be published.
+        self._first_versions: dict[Turn, int] = {}
         self._ended: list[Turn] = []
         self._error: FlowrtError | None = None
         self._closing, self._closed = threading.Lock(), False
@@ -71,7 +79,7 @@ class Writer:
         self._thread.start()
 
     def prepared(self, writes: Writes) -> Writes:
-        """As a submission needs them. Callers do this, since the writer's thread sets the pace."""
+        """With their ids and hashes. Callers do this, since the writer's thread sets the pace."""
         return Hasher(self._shape).identify(writes)
 
     def submit(self, submission: Submission) -> None:
@@ -91,13 +99,9 @@ class Writer:
         self._thread.join()
 
     def _run(self) -> None:
-        while True:
-            messages = [self._inbox.get()]
-            while not self._inbox.empty():
-                messages.append(self._inbox.get())
-            for message in messages:
-                if isinstance(message, Submission):
-                    self._open[message] = self._arrived = self._arrived + 1
+        is_closed = False
+        while not is_closed:
+            messages = self._next_messages()
             try:
                 if not self._error:
                     self._work(messages)
@@ -106,16 +110,31 @@ class Writer:
             except Exception as error:
                 log.exception("the writer failed")
                 self._error = RunError(f"the writer failed: {error!r}")
-            if None in messages:
+            if is_closed := None in messages:
                 self._error = self._error or RunError("the flow is closed")
-            for submission in [each for each in self._open if self._error or not each.left]:
-                del self._open[submission]
-                submission.error = self._error if submission.left else None
-                submission.on_done(submission)
-            if None in messages:
-                return
+            self._answer()
+
+    def _next_messages(self) -> list[Submission | _Reply | None]:
+        messages: list[Submission | _Reply | None] = []
+        rows = 0
+        while not messages or (rows < _ROWS_TOGETHER and not self._inbox.empty()):
+            messages.append(message := self._inbox.get())
+            if isinstance(message, Submission):
+                self._open[message] = next(self._arrivals)
+                rows += message.writes.size
+            elif message:
+                rows += len(message.rows)
+        return messages
+
+    def _answer(self) -> None:
+        """The submissions that are complete; after an error, all."""
+        for submission in [each for each in self._open if self._error or not each.left]:
+            del self._open[submission]
+            submission.error = self._error if submission.left else None
+            submission.on_done(submission)
 
     def _work(self, messages: list[Submission | _Reply | None]) -> None:
+        """What has succeeded is published even if another request has stopped the run."""
         error = None
         for message in messages:
             if isinstance(message, Submission):
@@ -123,7 +142,7 @@ class Writer:
             elif message and message.request.error:
                 error = message.request.error
             elif message:
-                self._take(message)
+                self._take_reply(message)
         while self._ended:
             self._publish()
         if error:
@@ -132,7 +151,7 @@ class Writer:
     def _enter(self, submission: Submission) -> None:
         writes = submission.writes
         keys = writes.keys()
-        rows = self._order.enter(keys, lambda row: (submission, row))
+        rows = self._order.enter(keys, lambda row: Waiting(submission, row))
         if len(rows) < writes.size:
             writes, keys = writes.take(rows), [keys[row] for row in rows]
         if rows:
@@ -140,7 +159,7 @@ class Writer:
 
     def _start(self, turn: Turn) -> None:
         """No other turn holds any of its keys."""
-        to_index, to_delete = turn.judge(self._ledger, self._hasher, self._is_torn)
+        to_index, to_delete = judge(turn, self._ledger, self._hasher, self._may_be_half_done)
         if to_index:
             self._first_versions[turn] = turn.versions[to_index[0]]
         self._send(turn, "index", to_index)
@@ -148,7 +167,7 @@ class Writer:
         if not turn.open_requests:
             self._ended.append(turn)
 
-    def _is_torn(self, failure: Failure) -> bool:
+    def _may_be_half_done(self, failure: Failure) -> bool:
         """Whether a failed write may have reached a store that cannot take it back."""
         if failure.payload is None:
             return False
@@ -159,6 +178,7 @@ class Writer:
         return collection if collection in self._routed else ""
 
     def _send(self, turn: Turn, operation: Operation, rows: Sequence[int]) -> None:
+        """A request for each route, and for each batch of a submission that limits its batches."""
         if not (self._routed or any(each.batch_size for each, _ in turn.parts)):
             if rows:
                 self._request(turn, operation, "", rows)
@@ -183,6 +203,7 @@ class Writer:
         try:
             batch = turn.batch_of(rows)
         except BAD_VALUE as error:
+            # Sending the rows one by one finds those that cannot be packed.
             for row in rows:
                 if len(rows) > 1:
                     self._request(turn, operation, route, [row])
@@ -201,7 +222,7 @@ class Writer:
         turn.open_requests += 1
         self._gateway.submit(request)
 
-    def _take(self, reply: _Reply) -> None:
+    def _take_reply(self, reply: _Reply) -> None:
         request, turn, operation, rows = reply
         log_routes(request)
         early = {rows[n]: outcome for n, outcome in request.outcomes.items()}
@@ -215,19 +236,19 @@ class Writer:
     def _publish(self) -> None:
         ended, self._ended, changes = self._ended, [], Changes()
         for turn in ended:
-            turn.settle(changes)
+            settle(turn, changes)
             self._first_versions.pop(turn, None)
         self._ledger.publish(changes, min(self._first_versions.values(), default=None))
-        following = [write for turn in ended for write in self._leave(turn)]
-        following.sort(key=lambda write: (self._open[write[0]], write[1]))
-        groups = groupby(following, itemgetter(0))
-        if parts := [(each, [row for _, row in group]) for each, group in groups]:
-            writes = Writes.joined([each.writes.take(rows) for each, rows in parts])
-            turn = Turn(parts, writes, writes.keys())
-            turn.count_repeats()
-            self._start(turn)
+        self._start_waiting([write for turn in ended for write in self._leave(turn)])
 
-    def _leave(self, turn: Turn) -> list[tuple[Submission, int]]:
+    def _start_waiting(self, writes: list[Waiting]) -> None:
+        """As one turn, in their order of arrival."""
+        writes.sort(key=lambda write: (self._open[write.submission], write.row))
+        groups = groupby(writes, attrgetter("submission"))
+        if parts := [(each, [write.row for write in group]) for each, group in groups]:
+            self._start(Turn.of_waiting(parts))
+
+    def _leave(self, turn: Turn) -> list[Waiting]:
         """Hand out a published turn's results. Returns the writes that waited for its keys."""
         unended = turn.deliver()
         for key, write in reversed(unended):

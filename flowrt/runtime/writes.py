@@ -32,6 +32,7 @@ class Write:
     # The state of the file that it was read from and, for a record, that file's id.
     stamp: bytes = b""
     file: str = ""
+    # For a write that depends on what its key holds, such as a partial update.
     decide: Decide | None = None
 
 
@@ -40,6 +41,7 @@ def afresh(write: Write, run: bytes) -> Write:
     return replace(write, doc=write.doc.copy(parameters=write.doc.parameters | {REDO: run}))
 
 
+# The fields of a Write beside its document.
 _NOTES = {each.name: each.default for each in fields(Write) if each.default is not MISSING}
 # `content` is the document's hash, which `Writer.prepared` adds.
 _DEFAULTS = FIELDS | _NOTES | {"content": b""}
@@ -138,6 +140,9 @@ class Result(NamedTuple):
     again: bool = False
 
 
+CREATED, UPDATED = Result("indexed"), Result("indexed", existed=True)
+UNCHANGED, ABSENT = Result("unchanged", existed=True), Result("absent")
+
 # Called in the writer's thread when a write's turn comes, with its document and what its key holds:
 # a published version, 0 for nothing, or the document of a write that goes just ahead of it. Gives
 # the document to write, a result that ends the write untried, or None to wait for a version.
@@ -159,6 +164,7 @@ class Submission:
     batch_size: int = 0
     error: FlowrtError | None = None
     results: list[Result | None] = field(init=False)
+    # How many writes have no result yet.
     left: int = field(init=False)
 
     def __post_init__(self) -> None:

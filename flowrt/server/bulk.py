@@ -1,4 +1,8 @@
-"""OpenSearch's `_bulk`."""
+"""OpenSearch's `_bulk`.
+
+A body becomes actions (`bulk_actions`), those become writes (`bulk_writes`), and the writer's
+results become the reply's items (`bulk_items`).
+"""
 
 import asyncio
 import gzip
@@ -51,6 +55,7 @@ class Bulk:
         self._layouts = {each.collection: Layout(each, False) for each in reversed(mapped)}
         keepers = [pod for pod in flow.spec.pods if pod.holds == "documents"]
         self._keeps_as_given = {pod.needs for pod in keepers} == {(GATEWAY,)}
+        # The bytes of all bodies that are being applied.
         self._held, self._unpacking = 0, asyncio.Lock()
 
     async def answer(self, request: Request) -> Response:
@@ -92,6 +97,7 @@ class Bulk:
     async def _results(
         self, request: Request, writes: Writes, nbytes: int, parameters: Parameters
     ) -> list[Result]:
+        """Apply the writes all at once or, if the parameters ask for it, batch after batch."""
         option = parameters.batch_ingestion_option
         size = 1 if option == "none" else parameters.maximum_batch_size or 0
         step = size if size and option != "parallel" else writes.size

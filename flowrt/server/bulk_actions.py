@@ -141,6 +141,7 @@ def _contents(sources: list[bytes]) -> list[Any]:
     contents: list[Any] = []
     values = map(orjson.loads, sources)
     while len(contents) < len(sources):
+        # After an error, the values before it are in the list, and the map goes on past it.
         try:
             contents += values
         except orjson.JSONDecodeError as error:

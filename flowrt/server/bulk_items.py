@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from flowrt.runtime.writes import Result
+from flowrt.runtime.writes import UPDATED, Result
 from flowrt.server import bulk_writes, scopes
 from flowrt.server.bulk_actions import ILLEGAL, Actions, Problem
 
@@ -26,7 +26,6 @@ _DONE = {
     "deleted": (200, "deleted"),
     "absent": (404, "not_found"),
 }
-_REPLACED = Result("indexed", existed=True)
 
 
 def reply(actions: Actions, results: Sequence[Result]) -> dict[str, Any]:
@@ -39,7 +38,7 @@ def reply(actions: Actions, results: Sequence[Result]) -> dict[str, Any]:
     if "update" in verbs:
         for row, (verb, end) in enumerate(zip(verbs, ends)):
             if verb == "update" and end.status == "unchanged":
-                ends[row] = end if contents[row].get("detect_noop", True) else _REPLACED
+                ends[row] = end if contents[row].get("detect_noop", True) else UPDATED
     errors = False
 
     # Most items differ only in their id, so the rest is encoded once.
@@ -50,9 +49,10 @@ def reply(actions: Actions, results: Sequence[Result]) -> dict[str, Any]:
         errors = errors or "error" in item
         return orjson.dumps({verb: item}).removesuffix(b"null}}")
 
+    # Three parts an item: its opening, its id, and its end.
     parts = [b"}},"] * (3 * len(ids))
     parts[0::3] = map(opening, verbs, collections, ends)
-    # A line for each id. A call for each would take 4 KiB of memory each time.
+    # Indenting puts each id on a line of its own. A call for each id would take 4 KiB each time.
     parts[1::3] = orjson.dumps(ids, option=orjson.OPT_INDENT_2)[4:-2].split(b",\n  ")
     parts[0], parts[-1] = b"[" + parts[0], b"}}]"
     return {"errors": errors, "items": orjson.Fragment(b"".join(parts))}

@@ -33,11 +33,11 @@ class Translation:
         if problems:
             writes = writes.take([row for row in range(len(ids)) if row not in problems])
         verbs = writes.columns.pop("verb")
-        layouts, is_bound = self._layouts, bool(self._scope.filter)
-        same = {
-            "index": self._scope.guarded() if is_bound else None,
+        layouts, has_filter = self._layouts, bool(self._scope.filter)
+        conditions = {
+            "index": self._scope.guarded() if has_filter else None,
             "create": self._scope.guarded(lambda doc, held: EXISTS if held else doc),
-            "delete": self._scope.guarded(deletes=True) if is_bound else None,
+            "delete": self._scope.guarded(deletes=True) if has_filter else None,
         }
         rows = zip(range(writes.size), verbs, writes.column("collection"), writes.column("tags"))
         for row, verb, collection, source in rows:
@@ -46,7 +46,7 @@ class Translation:
                 writes.set("tags", row, {})
                 writes.set("decide", row, self._scope.guarded(partial(self._update, source)))
                 continue
-            if decide := same[verb]:
+            if decide := conditions[verb]:
                 writes.set("decide", row, decide)
             if verb == "delete":
                 writes.set("action", row, "delete")
