@@ -18,7 +18,7 @@ from flowrt.snapshots.archive import Snapshot
 from flowrt.snapshots.background import Background
 from flowrt.snapshots.filling import Filling
 from flowrt.snapshots.media import with_safe_links
-from flowrt.snapshots.slices import SLICE_ROWS, Columns, by_column, by_row, in_runs
+from flowrt.snapshots.slices import Columns, by_column, by_row, in_runs
 from flowrt.store.building import without_cycle_collection
 from flowrt.store.compaction import MAX_SEGMENT_SIZE, Compactor
 from flowrt.store.ledger import Changes, Ledger
@@ -89,7 +89,7 @@ class _NewShard:
     def add(self, records: list[Record]) -> None:
         self._shard.add(records)
         # Segments of nearly the largest size, and no merging, so that each row is built once.
-        self._compactor.seal(MAX_SEGMENT_SIZE - SLICE_ROWS, growth=math.inf)
+        self._compactor.seal(MAX_SEGMENT_SIZE * 7 // 8, growth=math.inf)
 
     def finish(self) -> None:
         self._compactor.seal(1, growth=math.inf)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from flowrt.store.shard import Record
 
 # A slice ends at either.
-SLICE_ROWS, SLICE_BYTES = 8192, 8 << 20
+SLICE_ROWS, SLICE_BYTES = 4096, 4 << 20
 
 Row = TypeVar("Row", bound=tuple[Any, ...])
 Columns = dict[str, list[Any]]

@@ -29,7 +29,7 @@ SINK = '{{pods: [{{name: sink, uses: OpenSearchSink, with: {{url: "{url}", index
 
 
 def flowrt(*arguments: object) -> harness.Run:
-    return harness.measure([*FLOWRT, *arguments], sample_seconds=0.25)
+    return harness.measure([*FLOWRT, *arguments], sample_seconds=0.1)
 
 
 def real_index(data: Path) -> tuple[Path, float]:
