@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import graphql
 import xxhash
+from annotated_types import Gt
 
 from flowrt import Context, Document, Executor, FatalError, TransientError, codec
 from flowrt.document import REDO
@@ -54,7 +55,7 @@ class GraphQLSink(Executor):
         token_env: str | None = None,
         headers: dict[str, str] | None = None,
         headers_env: dict[str, str] | None = None,
-        requests_per_minute: float | None = None,
+        requests_per_minute: Annotated[float, Gt(0)] | None = None,
         resend_unsure: bool = True,
     ) -> None:
         self.url, self.token_env = url, token_env

@@ -3,10 +3,11 @@
 import base64
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import numpy as np
+from annotated_types import Gt
 
 from flowrt import Context, Document, Encoder, FatalError
 from flowrt.document import Vector
@@ -43,11 +44,11 @@ class OpenAIEncoder(Encoder):
         model: str,
         url: str = OPENAI,
         api_key_env: str | None = None,
-        dimensions: int | None = None,
+        dimensions: Annotated[int, Gt(0)] | None = None,
         query_prefix: str = "",
         passage_prefix: str = "",
-        requests_per_minute: float | None = None,
-        tokens_per_minute: float | None = None,
+        requests_per_minute: Annotated[float, Gt(0)] | None = None,
+        tokens_per_minute: Annotated[float, Gt(0)] | None = None,
     ) -> None:
         self.url, self.api_key_env, self.dimensions = url, api_key_env, dimensions
         self.requests_per_minute, self.tokens_per_minute = requests_per_minute, tokens_per_minute

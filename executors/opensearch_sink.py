@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from annotated_types import Gt
 
 from flowrt import Context, Document, Executor, TransientError, UsageError
 from flowrt.remote import (
@@ -52,7 +54,7 @@ class OpenSearchSink(Executor):
         user: str | None = None,
         password_env: str | None = None,
         ca_file: Path | None = None,
-        requests_per_minute: float | None = None,
+        requests_per_minute: Annotated[float, Gt(0)] | None = None,
     ) -> None:
         self.url, self.index_name, self.ca_file = url, index, ca_file
         self.user, self.password_env = user, password_env
