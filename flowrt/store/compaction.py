@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from flowrt.store.arrays import MappedArrays, save_arrays
 from flowrt.store.building import build_arrays
@@ -64,6 +65,13 @@ def run_to_merge(sizes: Sequence[int], growth: float) -> slice | None:
         if found:
             return found
     return None
+
+
+def _set_bits(bits: NDArray[np.uint8]) -> Numbers:
+    """Their places. Only the bytes that have any are unpacked."""
+    used = np.flatnonzero(bits != 0)
+    places = np.flatnonzero(np.unpackbits(bits[used]))
+    return used[places // 8] * 8 + places % 8
 
 
 def _is_stale(segment: Segment, garbage: Mask) -> bool:
@@ -124,16 +132,14 @@ class Compactor:
         self.wait()
         if (garbage := self._timeline.garbage()) is None:
             return
-        note = self._shard.folder / PURGED_FILE
-        # NumPy pads with zeros only if it has a byte to unpack.
-        bits = np.frombuffer((note.read_bytes() if note.exists() else b"") + b"\0", np.uint8)
-        purged = np.unpackbits(bits, count=len(garbage)).view(np.bool_)
-        if not len(changed := np.flatnonzero(garbage != purged)):
+        note, bits = self._shard.folder / PURGED_FILE, np.packbits(garbage)
+        noted = (note.read_bytes() if note.exists() else b"")[: len(bits)].ljust(len(bits), b"\0")
+        if bits.tobytes() == noted:
             return
-        self._remove(changed[garbage[changed]], garbage)
+        self._remove(_set_bits(bits & ~np.frombuffer(noted, np.uint8)), garbage)
         # A note that is lost or cut short only makes the next purge look for more.
         with contextlib.suppress(OSError):
-            note.write_bytes(np.packbits(garbage).tobytes())
+            note.write_bytes(bits.tobytes())
 
     def _remove(self, versions: Numbers, garbage: Mask) -> None:
         """Also rebuilds the segments that this leaves stale."""
