@@ -16,7 +16,7 @@ from flowrt.query import DEPTH, FUSES, FUSION_DEPTH, names_stored_document
 from flowrt.store import candidates, dense, keyword, leases
 from flowrt.store.candidates import FOUND, Columns, columns_of
 from flowrt.store.compaction import MAX_SEGMENT_SIZE, SEAL_SIZE
-from flowrt.store.hits import Hits, best
+from flowrt.store.hits import Hits, best, share
 from flowrt.store.shard import Chunk, Record
 from flowrt.store.terms import Analyzer, Language
 from flowrt.store.view import View, narrowed
@@ -178,15 +178,16 @@ class ChunkIndexer(TableIndexer):
         if query.lists(doc):
             found = candidates.everything(view)
         elif query.retrieval != "dense" and doc.has_text:
-            pod, shards = self.context.pod, range(self.context.shards)
-            totals = list(map(sum, zip(*[doc.parameters[f"terms:{pod}:{n}"] for n in shards])))
+            pod, shards = self.context.pod, self.context.shards
+            totals = keyword.total([doc.parameters[f"terms:{pod}:{n}"] for n in range(shards)])
             found = keyword.matching(view, self._clauses(doc.text), totals)
             has_vector = any(each.embedding is not None for each in leaves(doc))
             # An index with no words, as of images, keeps the scores of its one retriever.
-            if query.retrieval == "hybrid" and has_vector and keyword.has_words(totals):
+            if query.retrieval == "hybrid" and has_vector and totals.tokens:
                 doc.parameters[FUSES] = True
                 # A Ranker fuses only the best keyword matches, however deep the page is.
                 depth = depth if self.context.later.needs_whole_matches else FUSION_DEPTH
+            depth = depth if totals.documents <= dense.EXACT_VECTORS else share(depth, shards)
         else:
             return []
         if not (query.sort and query.sorts_all(doc)):

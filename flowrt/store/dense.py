@@ -15,7 +15,7 @@ from flowrt.document import Vector
 from flowrt.store import passages
 from flowrt.store.arrays import ranges
 from flowrt.store.codes import Probe
-from flowrt.store.hits import Hits, Scores, best, floor_of
+from flowrt.store.hits import Hits, Scores, best, floor_of, share
 from flowrt.store.timeline import Numbers
 from flowrt.store.view import Slice, View
 
@@ -138,15 +138,6 @@ def _closeness(score: float, metric: Metric) -> float:
     return score - 1 if metric == "cosine" else score
 
 
-def _share(depth: int, shards: int) -> int:
-    """The most of the best `depth` that one shard holds, but for once in a million searches.
-
-    Keys are spread by a hash, so the number is binomial.
-    """
-    mean = depth / shards
-    return min(depth, math.ceil(mean + 4.5 * math.sqrt(mean * (1 - 1 / shards)) + 3))
-
-
 def _in_all_shards(view: View, shards: int) -> int:
     return shards * sum([len(part.segment.vectors) for part in view])
 
@@ -167,7 +158,7 @@ def nearest(
     """
     is_exact = _in_all_shards(view, shards) <= EXACT_VECTORS
     resident = _in_all_shards(whole or view, shards) * query.nbytes <= RESIDENT_BYTES
-    depth = depth if is_exact else _share(depth, shards)
+    depth = depth if is_exact else share(depth, shards)
     probe = Probe(query, by_distance=metric != "dot")
     scans = [_Scan(part, probe, metric, resident) for part in view if part.vectors]
     passing = sum([part.vectors for part in view])
@@ -175,6 +166,7 @@ def nearest(
         if is_exact or not scan.segment.has_codes:
             scan.score_all()
         else:
+            # Too few would mean a second scan, which costs as much as thousands more.
             scan.propose(128 + int(16 * depth * min(1, 1.25 * scan.part.vectors / passing)))
 
     def floor() -> float:

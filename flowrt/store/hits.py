@@ -1,5 +1,6 @@
 """What a retriever finds in a shard, and how the best of it is chosen."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,15 @@ class Hits(NamedTuple):
     def take(self, chosen: NDArray[Any]) -> "Hits":
         segment, documents, scores, passages, exactness = self
         return Hits(segment, documents[chosen], scores[chosen], passages, exactness)
+
+
+def share(depth: int, shards: int) -> int:
+    """The most of the best `depth` that one shard holds, but for once in a million searches.
+
+    Keys are spread by a hash, so the number is binomial.
+    """
+    mean = depth / shards
+    return min(depth, math.ceil(mean + 4.5 * math.sqrt(mean * (1 - 1 / shards)) + 3))
 
 
 def floor_of(scores: Sequence[Scores], count: int) -> float:

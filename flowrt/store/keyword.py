@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,30 +19,41 @@ K1, B = 1.2, 0.75
 _RARE = {"": 0, "word": 10, "code": 100, "quoted": math.inf}
 
 
-def statistics(view: View, clauses: Sequence[Clause]) -> list[int]:
-    """Documents, tokens, then each clause's documents. Those of several shards add up."""
-    counts = [0] * (2 + len(clauses))
+class Statistics(NamedTuple):
+    """Counts over live documents. `holders` has those of each clause of a query."""
+
+    documents: int
+    tokens: int
+    holders: list[int]
+
+
+def statistics(view: View, clauses: Sequence[Clause]) -> Statistics:
     phrases = [clause.terms for clause in clauses]
-    for part in view:
-        counts[0] += part.documents
-        counts[1] += part.tokens
-        for index, found in enumerate(part.segment.postings.find(phrases), 2):
-            live = found.holders if part.is_whole else np.count_nonzero(part.mask[found.documents])
-            counts[index] += int(live)
-    return counts
+    return total([(0, 0, [0] * len(clauses)), *[_counts(part, phrases) for part in view]])
 
 
-def has_words(totals: Sequence[int]) -> bool:
-    return totals[1] > 0
+def total(parts: Sequence[Sequence[Any]]) -> Statistics:
+    """Of the statistics of segments or shards."""
+    documents, tokens, holders = zip(*parts)
+    return Statistics(sum(documents), sum(tokens), list(map(sum, zip(*holders))))
 
 
-def matching(view: View, clauses: Sequence[Clause], totals: Sequence[int]) -> list[Hits]:
+def _counts(part: Slice, phrases: Sequence[tuple[int, ...]]) -> Statistics:
+    found = part.segment.postings.find(phrases)
+    if part.is_whole:
+        holders = [each.holders for each in found]
+    else:
+        holders = [int(np.count_nonzero(part.mask[each.documents])) for each in found]
+    return Statistics(part.documents, part.tokens, holders)
+
+
+def matching(view: View, clauses: Sequence[Clause], totals: Statistics) -> list[Hits]:
     """Every document that has all quoted clauses, and any clause at all."""
-    documents, tokens, *frequencies = totals
-    if not any(frequencies):
+    documents, tokens, holders = totals
+    if not any(holders):
         return []
-    weights = [math.log1p((documents - n + 0.5) / (n + 0.5)) if n else 0.0 for n in frequencies]
-    shares = _literal_shares(clauses, frequencies, weights)
+    weights = [math.log1p((documents - n + 0.5) / (n + 0.5)) if n else 0.0 for n in holders]
+    shares = _literal_shares(clauses, holders, weights)
     return [_Match(part, clauses, weights, shares).hits(tokens / documents) for part in view]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ class _Word(Occurrences):
 
 
 _NOWHERE = Occurrences(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, np.uint32))
+_START_AND_END = np.arange(2)
 _BUILT = {
     "terms": np.uint64,
     "posting_documents": np.int32,
@@ -113,12 +115,10 @@ class Postings:
         terms = np.array(list({term for phrase in phrases for term in phrase}), np.uint64)
         slots = self.terms.searchsorted(terms)
         present = self.terms.take(slots, mode="clip") == terms
-        words = dict(zip(terms[present].tolist(), map(self._word, slots[present].tolist())))
+        edges = slots[present, None] + _START_AND_END
+        spans = self._posting_starts[edges].tolist(), self._position_starts[edges].tolist()
+        words = dict(zip(terms[present].tolist(), map(_Word, repeat(self._arrays), *spans)))
         return [self._phrase([words.get(term, _NOWHERE) for term in each]) for each in phrases]
-
-    def _word(self, slot: int) -> Occurrences:
-        postings, places = self._posting_starts, self._position_starts
-        return _Word(self._arrays, *(each[slot : slot + 2].tolist() for each in (postings, places)))
 
     def _phrase(self, words: list[Occurrences]) -> Occurrences:
         if len(words) == 1:
