@@ -80,11 +80,13 @@ class _Match:
         self.part, self.segment, self.weights, self.shares = part, part.segment, weights, shares
         self.found = part.segment.postings.find([clause.terms for clause in clauses])
         self.required = [n for n, clause in enumerate(clauses) if clause.literal == "quoted"]
+        # A posting is one clause in one document.
+        self.rows = np.concatenate([each.documents for each in self.found], dtype=np.intp)
+        self.counts = np.concatenate([each.counts for each in self.found])
+        self.posting_weights = np.array(weights).repeat([each.holders for each in self.found])
 
     def hits(self, mean_length: float) -> Hits:
-        rows = np.concatenate([each.documents for each in self.found], dtype=np.intp)
-        counts = np.concatenate([each.counts for each in self.found])
-        weights = np.array(self.weights).repeat([each.holders for each in self.found])
+        rows, counts, weights = self.rows, self.counts, self.posting_weights
         lengths = self.segment.postings.lengths.take(rows)
         norms = lengths * np.float32(K1 * B / mean_length) + np.float32(K1 * (1 - B))
         size = len(self.part.mask)
@@ -109,13 +111,31 @@ class _Match:
         segment = self.segment
         firsts = segment.chunk_starts[documents]
         counts = segment.chunk_starts[documents + 1] - firsts
-        chunks = ranges(firsts, counts)
-        bounds = segment.token_starts[np.array([chunks, chunks + 1])].astype(np.uint32)
+        first_rowids = segment.positions[documents] << CHUNK_BITS
+        if (counts == 1).all():
+            return passages.one_each(first_rowids, self._weight_in_documents(documents))
+        scores = self._weight_in_chunks(ranges(firsts, counts))
+        return passages.best_of(counts, ranges(first_rowids, counts), scores, 0.0)
+
+    def _weight_in_documents(self, documents: Numbers) -> Scores:
+        """Needs no positions, which are the longest lists."""
+        is_wanted = np.zeros(len(self.part.mask), np.bool_)
+        is_wanted[documents] = True
+        kept = is_wanted.take(self.rows).nonzero()[0]
+        held = _saturated(self.posting_weights[kept], self.counts[kept].astype(np.int64))
+        order = documents.argsort()
+        places = order[documents.searchsorted(self.rows[kept], sorter=order)]
+        return np.bincount(places, held, len(documents))
+
+    def _weight_in_chunks(self, chunks: Numbers) -> Scores:
+        bounds = self.segment.token_starts[np.array([chunks, chunks + 1])].astype(np.uint32)
         scores = np.zeros(len(chunks))
         for each, weight in zip(self.found, self.weights):
             if each.holders:
                 places = each.positions.searchsorted(bounds)
-                times = places[1] - places[0]
-                scores += weight * (K1 + 1) * times / (times + K1)
-        rowids = ranges(segment.positions[documents] << CHUNK_BITS, counts)
-        return passages.best_of(counts, rowids, scores, 0.0)
+                scores += _saturated(weight, places[1] - places[0])
+        return scores
+
+
+def _saturated(weight: float | Scores, times: Numbers) -> Scores:
+    return weight * (K1 + 1) * times / (times + K1)
