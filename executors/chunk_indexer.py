@@ -14,7 +14,7 @@ from flowrt.executor import SearchTraits, content_digest, leaves
 from flowrt.merge import keep_best
 from flowrt.query import DEPTH, FUSES, FUSION_DEPTH, names_stored_document
 from flowrt.store import candidates, dense, keyword, leases
-from flowrt.store.candidates import FOUND, Columns, columns_of
+from flowrt.store.candidates import EXACTNESS, FOUND, Columns, columns_of
 from flowrt.store.compaction import MAX_SEGMENT_SIZE, SEAL_SIZE
 from flowrt.store.hits import Hits, best, share
 from flowrt.store.shard import Chunk, Record
@@ -85,6 +85,9 @@ class ChunkIndexer(TableIndexer):
 
     def _checked(self, vector: Vector) -> Vector:
         """A vector as the index holds it."""
+        # Most encoders give unit vectors.
+        if abs(float(np.vdot(vector, vector)) - 1) < 1e-6:
+            return vector
         wide = vector.astype(np.float64)
         norm = float(wide.dot(wide)) ** 0.5
         if not norm < (np.inf if self.metric == "cosine" else _MAX_NORM):
@@ -229,7 +232,7 @@ class ChunkIndexer(TableIndexer):
             target.matches = self._stored.matches(found)
             for match, each, raw in zip(target.matches, found, self._stored.vectors(found)):
                 match.embedding = np.frombuffer(raw, np.float32) if raw else None
-                match.parameters["exactness"] = each.exactness
+                match.parameters[EXACTNESS] = each.exactness
         keep_best(doc)
 
 

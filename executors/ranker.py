@@ -11,7 +11,7 @@ from flowrt.document import owner
 from flowrt.executor import SearchTraits
 from flowrt.filters import in_order, sort_value
 from flowrt.query import DEPTH, FUSES, FUSION_DEPTH, SKIPPED
-from flowrt.store.candidates import FOUND, Candidate, Stored, fill_in, from_columns
+from flowrt.store.candidates import EXACTNESS, FOUND, Candidate, Stored, fill_in, from_columns
 from flowrt.store.manifest import Manifest
 from flowrt.store.passages import Passage, pack, unpack
 from flowrt.store.segment import join_key
@@ -154,7 +154,7 @@ class _Given:
             key = join_key(match.key)
             passages = pack(self._numbered(key, match.chunks))
             value = sort_value(match.tags, self._sort) if self._sort else None
-            exactness = match.parameters.get("exactness", 0.0)
+            exactness = match.parameters.get(EXACTNESS, 0.0)
             rows.append((-match.score, key, len(self._matches), passages, exactness, value))
             self._matches.append(match)
         query.matches = []

@@ -9,7 +9,7 @@ from flowrt import codec
 from flowrt.batch import NESTED, Batch, same_bytes
 from flowrt.document import FIELDS, Document, Key
 from flowrt.filters import in_order, sort_value
-from flowrt.query import Query
+from flowrt.query import DEPTH, Query
 
 ChildKey = tuple[Key, int]
 
@@ -56,7 +56,7 @@ def _copy_item(source: dict[str, Any], target: dict[str, Any], name: str) -> Non
 def keep_best(query: Document) -> None:
     """Sort the matches of a query and of its chunks, and cut them to the depth it needs."""
     options = Query.of(query)
-    depth = query.parameters.get("depth") or options.end
+    depth = query.parameters.get(DEPTH) or options.end
     for chunk in query.chunks:
         chunk.matches = best_first(chunk.matches)[:depth]
     if options.sort and options.sorts_all(query):

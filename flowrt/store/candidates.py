@@ -16,13 +16,18 @@ from flowrt.store.view import View
 
 # In a query's parameters: "found:POD:SHARD" holds that shard's lists of candidates.
 FOUND = "found:"
+# In a whole match's parameters: its candidate's `exactness`.
+EXACTNESS = "exactness"
 
 # Candidates as they travel: a list for each of their fields but the source.
 Columns = list[list[Any]]
 
 
 class Candidate(NamedTuple):
-    """Candidates sort best first. `position` and the ids in `passages` are its `source`'s own."""
+    """`cost` is minus the score, so candidates sort best first.
+
+    `position` and the ids in `passages` mean something only to its `source`.
+    """
 
     cost: float
     key: bytes

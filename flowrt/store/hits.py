@@ -47,7 +47,7 @@ def floor_of(scores: Sequence[Scores], count: int) -> float:
 
 
 def best(found: Sequence[Hits], depth: int) -> list[Hits]:
-    """At least the best `depth`. Ties break by key, which is settled here only within segments."""
+    """The best `depth`, and perhaps more: only within a segment are ties cut here, by key."""
     floor, kept = floor_of([hits.scores for hits in found], depth), []
     for hits in found:
         if len(chosen := (hits.scores >= floor).nonzero()[0]):

@@ -125,7 +125,7 @@ class _Match:
         held = _saturated(self.posting_weights[kept], self.counts[kept].astype(np.int64))
         order = documents.argsort()
         places = order[documents.searchsorted(self.rows[kept], sorter=order)]
-        return np.bincount(places, held, len(documents))
+        return np.asarray(np.bincount(places, held, len(documents)), np.float64)
 
     def _weight_in_chunks(self, chunks: Numbers) -> Scores:
         bounds = self.segment.token_starts[np.array([chunks, chunks + 1])].astype(np.uint32)
