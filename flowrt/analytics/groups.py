@@ -58,8 +58,8 @@ def grouped(
         cutoff = np.partition(counts[measures[-1].column], -top)[-top] // _RARE
     used = np.flatnonzero(counts[measures[-1].column if cutoff else ""] > cutoff)
     slots = used if groups is None else groups[used]
-    places = np.unravel_index(slots, sizes) if len(keys) > 1 else [slots]
-    found = {name: _entries(columns[name].dictionary, at) for name, at in zip(keys, places)}
+    places = np.unravel_index(slots, sizes) if keys else ()
+    found = {name: columns[name].dictionary.take(at) for name, at in zip(keys, places)}
     for measure in measures:
         present = counts[measure.column][used]
         if measure.operation in ("count", "cutoff"):
@@ -76,11 +76,6 @@ def _runs(mask: Mask, step: int) -> Iterator[Documents]:
             yield slice(start, start + len(run))
         elif count:
             yield np.flatnonzero(run) + start
-
-
-def _entries(dictionary: pa.Array, codes: Numbers) -> pa.Array:
-    is_run = len(codes) and (np.diff(codes) == 1).all()
-    return dictionary.slice(codes[0], len(codes)) if is_run else dictionary.take(codes)
 
 
 def _slots(columns: Mapping[str, Coded], keys: Sequence[str], documents: Documents) -> Numbers:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -34,7 +34,7 @@ PAGE_BYTES = 2 << 20
 BLOCK_SIZE = 1 << 20
 # For the columns that are grouped.
 CACHE_BYTES = 96 << 20
-_CACHED_CENSUS_TAGS, _CACHED_BLOCKS = 1 << 17, 1024
+_CACHED_CENSUS_TAGS, _CACHED_BLOCK_BYTES = 1 << 17, 16 << 20
 # Documents whose text is asked for at once.
 _AT_ONCE = 256
 
@@ -53,6 +53,13 @@ def open_shards(
     return [stack.enter_context(contextlib.closing(Shard(each))) for each in folders]
 
 
+class _Block(NamedTuple):
+    """The first segments of a view, which make one page of groups, and their live documents."""
+
+    name: tuple[tuple[int, int, int], ...]
+    live: Mask
+
+
 class ShardReader:
     """Tags come from the segments of `view_at`, and a document's text from `documents`."""
 
@@ -66,7 +73,7 @@ class ShardReader:
         self._shard, self._view_at, self._documents = shard, view_at, documents
         self._analyzer = analyzer
         self._columns: Kept[Coded] = Kept(CACHE_BYTES, lambda column: column.nbytes)
-        self._blocks: Kept[int] = Kept(_CACHED_BLOCKS)
+        self._blocks: Kept[_Block] = Kept(_CACHED_BLOCK_BYTES, lambda b: len(b.live) + 4096)
         self._censuses: Kept[Census] = Kept(_CACHED_CENSUS_TAGS, lambda census: len(census) + 4)
 
     def answer(self, ask: Ask) -> tuple[Any, int | None]:
@@ -100,21 +107,37 @@ class ShardReader:
             mask = mask & np.isin(segment.versions, [version for version, _ in ask.hits])
         return mask & (segment.positions > ask.after) if segment.first <= ask.after else mask
 
+    def _block(self, ask: Ask, view: View) -> _Block:
+        """It is empty if the keys of even one segment would not fit a page."""
+        keys = [each for each in ask.fields if each.name in ask.columns and not each.is_list]
+        if _text_bytes(view[0].segment, keys) > 2 * PAGE_BYTES:
+            return _Block((), np.zeros(0, np.bool_))
+        sizes = accumulate(len(p.mask) + _text_bytes(p.segment, ask.fields) // 4 for p in view)
+        parts = view[: max(1, len(list(takewhile(lambda size: size < BLOCK_SIZE, sizes))))]
+        masks = [self._mask(Ask(ask.commit, after=ask.after), part) for part in parts]
+        return _Block(_name(*(part.segment for part in parts)), np.concatenate(masks))
+
     def _groups(self, ask: Ask, view: View) -> tuple[pa.RecordBatch, int] | None:
-        key = ask.commit, ask.after, *ask.fields, *ask.columns
-        if not (block := view[: self._blocks.get_or_make(key, lambda: _fitting(view, ask))]):
+        key = (
+            ask.commit,
+            ask.after,
+            _name(*(part.segment for part in view)),
+            *ask.fields,
+            *ask.columns,
+        )
+        name, mask = self._blocks.get_or_make(key, lambda: self._block(ask, view))
+        if not (segments := [part.segment for part in view[: len(name)]]):
             return None
-        segments = [part.segment for part in block]
-        name = _name(*segments)
         columns = {
             field.name: self._columns.get_or_make((field, name), partial(joined, segments, field))
             for field in ask.fields
         }
         if not groups.can_group(columns, ask.columns, ask.measures):
             return None
-        mask = np.concatenate([self._mask(ask, part) for part in block])
+        if ask.filters or (ask.collection, ask.words, ask.hits) != (None, None, None):
+            mask = np.concatenate([self._mask(ask, part) for part in view[: len(name)]])
         if ask.where:
-            mask &= _meeting(ask, columns, len(mask))
+            mask = mask & _meeting(ask, columns, len(mask))
         found = groups.grouped(columns, ask.columns, ask.measures, mask)
         return pa.record_batch(found), segments[-1].last
 
@@ -207,15 +230,6 @@ class ShardReader:
 def _name(*segments: Segment) -> tuple[tuple[int, int, int], ...]:
     """Positions are never used twice, and records only leave, so this tells their content."""
     return tuple([(each.first, each.last, len(each.versions)) for each in segments])
-
-
-def _fitting(view: View, ask: Ask) -> int:
-    """How many segments make one page of groups. None do if the keys of one would not fit."""
-    keys = [each for each in ask.fields if each.name in ask.columns and not each.is_list]
-    if _text_bytes(view[0].segment, keys) > 2 * PAGE_BYTES:
-        return 0
-    sizes = accumulate(len(p.mask) + _text_bytes(p.segment, ask.fields) // 4 for p in view)
-    return max(1, len(list(takewhile(lambda size: size < BLOCK_SIZE, sizes))))
 
 
 def _text_bytes(segment: Segment, fields: Sequence[Field]) -> int:
