@@ -8,6 +8,7 @@ wrong, and a query whose rows are harmless runs as it is.
 
 import operator
 import re
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -21,12 +22,14 @@ from flowrt.analytics.datafusion_expressions import (
     as_floats,
     conjuncts,
     is_arithmetic,
+    is_call,
     is_small,
     name_of,
     operator_of,
     places_in,
 )
-from flowrt.analytics.datafusion_plans import ALL_ROWS, applied, kind_of, variant_of
+from flowrt.analytics.datafusion_plans import ALL_ROWS, UnsuitedError, applied, kind_of, variant_of
+from flowrt.analytics.fields import quoted
 
 # These would fold a constant that has wrapped, or move an expression from where it was written.
 UNWANTED_RULES = (
@@ -49,6 +52,10 @@ _NULL_AND_IN = (
 _REPEATS = (
     "DataFusion miscounts repeated rows under EXCEPT ALL and INTERSECT ALL. Leave out ALL, or "
     "number the repeats on both sides with row_number() OVER (PARTITION BY ...)."
+)
+_UNCHECKED = (
+    "DataFusion's integers may overflow unseen after `{}` within a recursion. Move that step out "
+    "of the recursion, or use the engine duckdb."
 )
 
 
@@ -87,29 +94,41 @@ class Audit:
             self._recursions = outer | {step.name(): self._rows(whole).alias(step.name())}
         for each in inputs:
             self._visit(each, plan)
-        if kind == "Filter":
-            self._check_conditions(self._rows(inputs[0]), conjuncts(step.predicate()))
-        elif kind == "Join":
+        if kind == "Join":
             self._check_join(plan, step)
-        elif values := _values_of(step):
+        elif kind == "Filter" and self._is_at_risk(step.predicate()):
+            self._check_conditions(self._rows(inputs[0]), conjuncts(step.predicate()))
+        elif values := list(filter(self._is_at_risk, _values_of(step))):
             rows = self._rows(inputs[0]) if inputs else self._runner.sql("SELECT 1")
             # Past a limit, a probe's condition cannot overtake those of the query.
             self._check_values(rows.limit(ALL_ROWS), values, holds_subqueries=kind != "Projection")
         self._recursions = outer
 
+    def _is_at_risk(self, value: Any) -> bool:
+        text = name_of(value)
+        return bool(_AT_RISK.search(text)) or any(mark in text for mark in self._marks)
+
     def _rows(self, plan: LogicalPlan) -> DataFrame:
-        step, inputs = variant_of(plan), plan.inputs()
-        if not any(f"TableScan: {name}" in plan.display_indent() for name in self._recursions):
+        """A step within a recursion cannot run alone, so it is made anew."""
+        if not any(
+            f"TableScan: {name}\n" in f"{plan.display_indent()}\n" for name in self._recursions
+        ):
             return self._runner.create_dataframe_from_logical_plan(plan)
-        if kind_of(step) == "TableScan" and step.table_name() in self._recursions:
+        if (kind := kind_of(step := variant_of(plan))) == "TableScan":
             return self._recursions[step.table_name()]
-        if kind_of(step) == "Join":
+        rows, *others = map(self._rows, plan.inputs())
+        if kind == "Join" and "Mark" not in str(step.join_type()):
             how: Any = re.sub("^left(?=.)", "", str(step.join_type()).lower())
-            left, right = map(self._rows, inputs)
-            return left.join_on(right, *map(Expr, _conditions_of(step)), how=how)
-        if len(inputs) == 1:
-            return applied(step, self._rows(inputs[0]))
-        return self._runner.create_dataframe_from_logical_plan(plan)
+            return rows.join_on(others[0], *map(Expr, _conditions_of(step)), how=how)
+        if kind == "Unnest":
+            for name in (each for each in rows.schema().names if each.startswith("__unnest")):
+                element = f"{name.removesuffix(')')},depth=1)"
+                rows = rows.unnest_columns(name).with_column_renamed(quoted(name), element)
+            return rows
+        try:
+            return applied(step, rows)
+        except UnsuitedError:
+            raise WrongAnswerError(_UNCHECKED.format(plan.display()[:100])) from None
 
     def _check_join(self, plan: LogicalPlan, step: Any) -> None:
         left, right = plan.inputs()
@@ -119,7 +138,7 @@ class Audit:
             if not is_distinct:
                 self._check_repeats(self._rows(left), [Expr(key) for key, _ in step.on()])
             return
-        if any(_AT_RISK.search(name_of(each)) for each in conditions):
+        if any(map(self._is_at_risk, conditions)):
             pairs = self._rows(left).join_on(self._rows(right))
             self._check_conditions(pairs, conditions)
             if any("<subquery>" in name_of(each) for each in conditions):
@@ -133,7 +152,7 @@ class Audit:
         # For a constant, it takes another condition's column for the one that IN tests.
         stands_alone, kinds = (
             len(conditions) == 1,
-            [p.of.variant_name() for p in places_in(sides[0])],
+            [p.of.variant_name() for p in places_in(Place(sides[0]))],
         )
         if not stands_alone and "Column" not in kinds:
             raise WrongAnswerError(_NULL_AND_IN.format(_as_written(sides[0])))
@@ -160,44 +179,51 @@ class Audit:
 
     def _check_conditions(self, rows: DataFrame, conditions: list[Any]) -> None:
         """Each meets the rows that pass those before it, and those that are not at risk."""
-
-        def is_at_risk(condition: Any) -> bool:
-            text = name_of(condition)
-            return bool(_AT_RISK.search(text)) or any(mark in text for mark in self._marks)
-
-        if not any(map(is_at_risk, conditions)):
-            return
         # An equality keeps a later probe from trying every pair of two tables.
-        for condition in sorted(conditions, key=lambda c: (is_at_risk(c), operator_of(c) != "=")):
+        for condition in sorted(
+            conditions, key=lambda c: (self._is_at_risk(c), operator_of(c) != "=")
+        ):
             if "<subquery>" in name_of(condition):
                 continue
-            for place in places_in(condition, is_condition=True):
-                self._check_arithmetic(rows, [place])
+            places = list(places_in(Place(condition, takes_null_as_false=True)))
+            # Apart, the sides of an equality each need the rows of just one table.
+            for some in zip(places) if operator_of(condition) == "=" else [places]:
+                self._check_arithmetic(rows, some)
+            for place in places:
                 if not place.takes_null_as_false and (sides := self._marks.get(name_of(place.of))):
                     has_no_match = place.guarded(Expr(place.of).cast(pa.int8())) == 0
                     self._check_nulls(rows.filter(has_no_match), *sides)
             rows = rows.filter(Expr(condition))
 
     def _check_values(self, rows: DataFrame, values: list[Any], holds_subqueries: bool) -> None:
-        places = [place for value in values for place in places_in(value)]
+        places = [place for value in values for place in places_in(Place(value))]
         for place in places:
             if holds_subqueries and place.of.variant_name() == "ScalarSubquery":
                 self.check(rows.select(Expr(place.of)))
         self._check_arithmetic(rows, places)
-        for call in (place.of for place in places):
-            is_call = call.variant_name() in ("AggregateFunction", "WindowFunction")
-            if is_call and name_of(call).startswith("sum("):
-                self._check_sum(rows, call.rex_call_operands()[0])
-
-    def _check_arithmetic(self, rows: DataFrame, places: list[Place]) -> None:
-        """A result that has wrapped is off from that in floats by the whole range of its type."""
-        suspects = []
         for place in places:
-            if is_arithmetic(place.of) and pa.types.is_integer(kind := _type(rows, place.of)):
-                error = functions.abs(Expr(place.of).cast(pa.float64()) - as_floats(place.of))
-                suspects.append(
-                    (place.guarded(error) > 2.0 ** (kind.bit_width - 1), place.of, kind)
-                )
+            is_in_sum = place.parent is not None and is_call(place.parent, "sum")
+            if is_in_sum and name_of(place.of) == name_of(place.parent.rex_call_operands()[0]):
+                self._check_sum(rows, place)
+
+    def _check_arithmetic(self, rows: DataFrame, places: Sequence[Place]) -> None:
+        """A result that has wrapped is off from that in floats by the whole range of its type."""
+        known: dict[str, bool] = {}
+
+        def can_wrap(value: Any) -> bool:
+            if value is None or not is_arithmetic(value):
+                return False
+            if (name := name_of(value)) not in known:
+                kinds = (_type(rows, each) for each in value.rex_call_operands())
+                known[name] = all(map(pa.types.is_integer, kinds))
+            return known[name]
+
+        suspects = []
+        # What wraps within a formula, and leaves its result right, does no harm.
+        for place in (each for each in places if can_wrap(each.of) and not can_wrap(each.parent)):
+            kind = _type(rows, place.of)
+            error = functions.abs(Expr(place.of).cast(pa.float64()) - as_floats(place.of, can_wrap))
+            suspects.append((place.guarded(error) > 2.0 ** (kind.bit_width - 1), place.of, kind))
         # One pass clears them all.
         probes = [wraps for wraps, _, _ in suspects]
         if len(probes) > 1 and not _has_rows(rows.filter(reduce(operator.or_, probes))):
@@ -209,15 +235,15 @@ class Audit:
                     "CAST(... AS DECIMAL(38, 0)) stays exact, and CAST(... AS DOUBLE) goes further."
                 )
 
-    def _check_sum(self, rows: DataFrame, term: Any) -> None:
+    def _check_sum(self, rows: DataFrame, place: Place) -> None:
         """No sum of some of the terms is larger than that of all their magnitudes."""
-        if pa.types.is_integer(kind := _type(rows, term)) and not is_small(term):
+        if pa.types.is_integer(kind := _type(rows, term := place.of)) and not is_small(term):
             most, wider = 2.0**63, "DECIMAL(38, 0)"
         elif pa.types.is_decimal(kind) and kind.precision > 28:
             most, wider = 10.0 ** (38 - kind.scale), "DOUBLE"
         else:
             return
-        total = functions.sum(functions.abs(Expr(term).cast(pa.float64())))
+        total = functions.sum(place.guarded(functions.abs(Expr(term).cast(pa.float64()))))
         # With a margin for what floats round away.
         if (rows.aggregate([], [total]).to_arrow_table()[0][0].as_py() or 0) > 0.999 * most:
             raise WrongAnswerError(

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,12 +12,14 @@ from datafusion import Expr, functions
 ARITHMETIC = re.compile(r" [-+*] |\(- ")
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_LEAVES = ("Column", "Literal", "ScalarSubquery", "InSubquery", "Exists", "SetComparison")
-# The Python API hides FILTER, OVER, ORDER BY and grouping sets. These are the ways to all the
-# operands of such expressions, by the numbers of the fields in DataFusion's protocol buffers.
-_FIELDS = {
-    "WindowFunction": [(18, 4), (18, 5), (18, 6, 1), (18, 13)],
-    "AggregateFunction": [(19, 2), (19, 3), (19, 4, 1)],
+_LEAVES = {"Column", "OuterReferenceColumn", "Literal", "GroupingSet"}
+_LEAVES |= {"ScalarSubquery", "InSubquery", "Exists", "SetComparison"}
+# The Python API hides FILTER, OVER, ORDER BY and grouping sets. These are the ways to them, by the
+# numbers of the fields in DataFusion's protocol buffers.
+_FILTERS = {"WindowFunction": [(18, 13)], "AggregateFunction": [(19, 3)]}
+_KEYS = {
+    "WindowFunction": [(18, 5), (18, 6, 1)],
+    "AggregateFunction": [(19, 4, 1)],
     "GroupingSet": [(22, 1, 1), (23, 1), (24, 1)],
 }
 
@@ -26,8 +28,9 @@ class Place(NamedTuple):
     """An expression within another. It counts only for the rows that pass its guards."""
 
     of: Any
-    guards: tuple[Expr, ...]
-    takes_null_as_false: bool
+    parent: Any = None
+    guards: tuple[Expr, ...] = ()
+    takes_null_as_false: bool = False
 
     def guarded(self, number: Expr) -> Expr:
         """Null for other rows, where it might raise. A CASE of booleans would be tried on all."""
@@ -36,31 +39,37 @@ class Place(NamedTuple):
         return number
 
 
-def places_in(
-    value: Any, guards: tuple[Expr, ...] = (), is_condition: bool = False, in_formula: bool = False
-) -> Iterator[Place]:
-    """Of a formula made of +, - and *, only the whole is a place."""
-    if not (in_formula and is_arithmetic(value)):
-        yield Place(value, guards, is_condition)
+def places_in(place: Place) -> Iterator[Place]:
+    yield place
+    for each in _inner(place):
+        yield from places_in(each)
+
+
+def _inner(place: Place) -> Iterator[Place]:
+    value, _, guards, is_condition = place
     operands = _operands(value)
     if value.variant_name() == "Case":
         for test, result in zip(operands[::2], operands[1::2]):
-            yield from places_in(test, guards, is_condition=True)
-            yield from places_in(result, (*guards, Expr(test)), is_condition)
+            yield Place(test, value, guards, True)
+            yield Place(result, value, (*guards, Expr(test)), is_condition)
             guards = (*guards, _is_not(True, test))
         for otherwise in operands[len(operands) // 2 * 2 :]:
-            yield from places_in(otherwise, guards, is_condition)
+            yield Place(otherwise, value, guards, is_condition)
     elif operator_of(value) in ("AND", "OR"):
-        left, right = operands
         # One side can settle the matter, but only the left one is sure to have been checked.
-        settling = operator_of(value) == "OR"
-        is_plain = right.variant_name() in ("IsNull", "IsNotNull")
-        after = [_is_not(settling, right)] if is_plain else []
-        yield from places_in(left, (*guards, *after), is_condition)
-        yield from places_in(right, (*guards, _is_not(settling, left)), is_condition)
-    else:
+        (left, right), settling = operands, operator_of(value) == "OR"
+        after = [_is_not(settling, right)] * (right.variant_name() in ("IsNull", "IsNotNull"))
+        yield Place(left, value, (*guards, *after), is_condition)
+        yield Place(right, value, (*guards, _is_not(settling, left)), is_condition)
+    elif is_call(value, "coalesce", "nvl"):
         for each in operands:
-            yield from places_in(each, guards, in_formula=is_arithmetic(value))
+            yield Place(each, value, guards)
+            guards = (*guards, Expr(each).is_null())
+    else:
+        filters = _hidden(value, _FILTERS)
+        yield from (Place(each, value, guards, True) for each in filters)
+        yield from (Place(each, value, guards) for each in _hidden(value, _KEYS))
+        yield from (Place(each, value, (*guards, *map(Expr, filters))) for each in operands)
 
 
 def conjuncts(condition: Any) -> list[Any]:
@@ -73,10 +82,14 @@ def is_arithmetic(value: Any) -> bool:
     return operator_of(value) in _OPERATORS or value.variant_name() == "Negative"
 
 
-def as_floats(value: Any) -> Expr:
-    if not is_arithmetic(value):
+def is_call(value: Any, *names: str) -> bool:
+    return value.variant_name().endswith("Function") and name_of(value).partition("(")[0] in names
+
+
+def as_floats(value: Any, can_wrap: Callable[[Any], bool]) -> Expr:
+    if not can_wrap(value):
         return Expr(value).cast(pa.float64())
-    *left, right = map(as_floats, _operands(value))
+    *left, right = (as_floats(each, can_wrap) for each in _operands(value))
     found: Expr = _OPERATORS[operator_of(value)](left[0], right) if left else right * -1.0
     return found
 
@@ -102,14 +115,17 @@ def _is_not(truth: bool, condition: Any) -> Expr:
 
 
 def _operands(value: Any) -> list[Any]:
-    kind = value.variant_name()
-    # A subquery cannot be serialised.
-    if kind in _FIELDS and ARITHMETIC.search(text := name_of(value)) and "<subquery>" not in text:
-        data = Expr(value).to_bytes()
-        return [Expr.from_bytes(part).expr for way in _FIELDS[kind] for part in _parts(data, way)]
-    if kind == "Alias":
+    if (kind := value.variant_name()) == "Alias":
         return [value.to_variant().expr()]
-    return [] if kind in (*_LEAVES, "GroupingSet") else list(value.rex_call_operands())
+    return [] if kind in _LEAVES else list(value.rex_call_operands())
+
+
+def _hidden(value: Any, ways: dict[str, Any]) -> list[Any]:
+    # A subquery cannot be serialised.
+    if (kind := value.variant_name()) not in ways or "<subquery>" in name_of(value):
+        return []
+    data = Expr(value).to_bytes()
+    return [Expr.from_bytes(part).expr for way in ways[kind] for part in _parts(data, way)]
 
 
 def _parts(message: bytes, way: Sequence[int]) -> list[bytes]:

@@ -205,6 +205,9 @@ def applied(step: Any, frame: DataFrame) -> DataFrame:
             return frame.sort(
                 *(SortExpr(Expr(o.expr()), o.ascending(), o.nulls_first()) for o in orders)
             )
+        case "Aggregate":
+            keys, calls = step.group_by_exprs(), step.aggregate_exprs()
+            return frame.aggregate(list(map(Expr, keys)), list(map(Expr, calls)))
         case "Limit":
             return frame.limit(*_window(step))
     raise UnsuitedError

@@ -91,6 +91,14 @@ def test_a_sum_beyond_64_bits_is_never_wrong(flow, source):
         ("SELECT whole * 2 FROM documents WHERE whole % 7 = 1", [2]),
         ("SELECT CASE WHEN whole < 9 THEN whole * 2 ELSE 0 END FROM documents", [0, 2]),
         ("SELECT 7 / (whole - 1) * 0 FROM documents WHERE whole % 7 <> 1", [0]),
+        ("SELECT coalesce(whole, whole * 2) FROM documents", [1, BIG]),
+        ("SELECT sum(whole) FILTER (WHERE whole < 9) FROM documents", [1]),
+        ("SELECT (born - born) * 2 FROM documents WHERE flag", [0]),
+        (
+            "WITH RECURSIVE r AS (SELECT 0 AS n UNION ALL SELECT m + 1 FROM "
+            "(SELECT DISTINCT unnest([n, n]) AS m FROM r) x WHERE m < 2) SELECT n FROM r",
+            [0, 1, 2],
+        ),
         ("SELECT whole FROM documents EXCEPT ALL SELECT same FROM documents", [1]),
         ("SELECT same FROM documents INTERSECT SELECT whole FROM documents", [BIG]),
     ],
