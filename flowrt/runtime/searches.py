@@ -74,15 +74,19 @@ class Search:
         for answer in answers:
             if scope:
                 _keep_within(answer, scope)
-            matches = answer.matches
-            if query.min_score is not None:
-                matches = [match for match in matches if match.score >= query.min_score]
-            start = query.offset - answer.parameters.pop(SKIPPED, 0)
-            answer.matches = matches[start : start + query.top_k]
-            if query.fields is not None:
-                for match in answer.matches:
-                    _keep_fields(match, query.fields)
+            cut_page(answer, query)
         return answers
+
+
+def cut_page(answer: Document, query: Query) -> None:
+    matches = answer.matches
+    if query.min_score is not None:
+        matches = [match for match in matches if match.score >= query.min_score]
+    start = query.offset - answer.parameters.pop(SKIPPED, 0)
+    answer.matches = matches[start : start + query.top_k]
+    if query.fields is not None:
+        for match in answer.matches:
+            _keep_fields(match, query.fields)
 
 
 def _keep_within(doc: Document, scope: Node) -> None:

@@ -12,12 +12,12 @@ from flowrt.document import Document, weigh
 from flowrt.errors import DocumentError, UsageError
 from flowrt.flow import Flow
 from flowrt.query import Query, names_stored_document
-from flowrt.runtime.searches import Search
+from flowrt.runtime.searches import Search, cut_page
 from flowrt.server import bodies, media, uploads
 from flowrt.server.access import caller
 from flowrt.server.openapi import SearchReply
 from flowrt.server.replies import search_reply
-from flowrt.server.service import Patience, Served, Service, resolver
+from flowrt.server.service import Patience, Service, resolver
 from flowrt.server.wire import SEARCH_PATH, Json, Refusal, hints_field, malformed
 
 if TYPE_CHECKING:
@@ -89,11 +89,16 @@ async def _answer(
     async with Patience(request.receive, service.timeout):
         await uploads.read_files(served, docs)
         _check_lengths(docs)
-        search, facets = await _run(served, docs, query, given)
-    try:
-        answers = search.answers()
-    except DocumentError as error:
-        raise _failure(error, search, docs) from None
+        size = sum(map(weigh, docs)) + len(docs) * query.weight
+        await served.take_credit(size)
+        try:
+            if given.facets:
+                search, answers, facets = await _with_facets(served.flow, docs, query, given)
+            else:
+                search, answers = await _search(served.flow, docs, query, given.trace)
+                facets = []
+        finally:
+            served.return_credit(size)
     reply = search_reply(answers, lambda match: media.link(request, match))
     for doc, counts in zip(reply["search"]["docs"], facets):
         doc["facets"] = counts
@@ -110,32 +115,28 @@ def _check_lengths(docs: Sequence[Document]) -> None:
             raise malformed(f"data[{row}]", f"a query may hold at most {most} characters")
 
 
-async def _run(
-    served: Served,
-    docs: Sequence[Document],
-    query: Query,
-    given: bodies.SearchOptions,
-) -> tuple[Search, list[Any]]:
-    """The search and, if they are asked for, each query's facets at the same commit."""
-    size, flow = sum(map(weigh, docs)) + len(docs) * query.weight, served.flow
-    await served.take_credit(size)
+async def _with_facets(
+    flow: Flow, docs: Sequence[Document], query: Query, given: bodies.SearchOptions
+) -> tuple[Search, list[Document], list[Any]]:
+    """Each query's facets are those of the commit that the search sees."""
     try:
-        if not given.facets:
-            return await _search(flow, docs, query, given.trace), []
-        try:
-            session = await asyncio.to_thread(_with_shards, flow)
-        except UsageError:
-            raise Refusal(409, "`facets` need a flow with a built-in indexer", "facets") from None
-        with session.shards().pinned() as commit:
-            search = await _search(flow, docs, query, given.trace, commit)
-            if search.request.error or any(
-                each.kind != "dropped" for each in search.request.outcomes.values()
-            ):
-                return search, []
-            options = query, commit, given.facets, given.facet_size
-            return search, [await asyncio.to_thread(session.facets, d, *options) for d in docs]
-    finally:
-        served.return_credit(size)
+        session = await asyncio.to_thread(_with_shards, flow)
+    except UsageError:
+        raise Refusal(409, "`facets` need a flow with a built-in indexer", "facets") from None
+    from flowrt.analytics.facets import among, best_of
+
+    best = [best_of(doc, query) for doc in docs]
+    if all(best) and best[0] and query.end <= best[0].end and not query.sort:
+        # The page lies among the matches that are counted, so one search gives both.
+        search, answers = await _search(flow, docs, best[0], given.trace)
+        facets = [among(answer.matches, given.facets, given.facet_size) for answer in answers]
+        for answer in answers:
+            cut_page(answer, query)
+        return search, answers, facets
+    with session.shards().pinned() as commit:
+        search, answers = await _search(flow, docs, query, given.trace, commit)
+        options = query, commit, given.facets, given.facet_size
+        return search, answers, [await asyncio.to_thread(session.facets, d, *options) for d in docs]
 
 
 def _with_shards(flow: Flow) -> "Session":
@@ -145,14 +146,16 @@ def _with_shards(flow: Flow) -> "Session":
 
 async def _search(
     flow: Flow, docs: Sequence[Document], query: Query, trace: bool, commit: int | None = None
-) -> Search:
+) -> tuple[Search, list[Document]]:
     done: asyncio.Future[Search] = asyncio.get_running_loop().create_future()
     search = flow.submit_search(docs, query, resolver(done), trace, commit)
     try:
-        return await done
+        return search, (await done).answers()
     except asyncio.CancelledError:
         search.cancel()
         raise
+    except DocumentError as error:
+        raise _failure(error, search, docs) from None
 
 
 def _failure(error: DocumentError, search: Search, docs: Sequence[Document]) -> Refusal:
