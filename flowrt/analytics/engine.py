@@ -62,7 +62,7 @@ class LazyTable(Dataset):  # type: ignore[misc]
         return table
 
     def scanner(
-        self, columns: Sequence[str] | None = None, filter: pc.Expression = None, **_: Any
+        self, *_: Any, columns: Sequence[str] | None = None, filter: pc.Expression = None, **__: Any
     ) -> "_Scanner":
         if filter is not None:
             # DataFusion gives a constant condition as a plain value.
@@ -82,16 +82,8 @@ class LazyTable(Dataset):  # type: ignore[misc]
     def _part(self, names: Sequence[str]) -> pa.Schema:
         return pa.schema(map(self._schema.field, names))
 
-    def get_fragments(self, filter: pc.Expression = None) -> list["_Fragment"]:
-        return [_Fragment(self)]
-
-
-class _Fragment:
-    def __init__(self, table: LazyTable) -> None:
-        self._table = table
-
-    def scanner(self, schema: pa.Schema, **options: Any) -> "_Scanner":
-        return self._table.scanner(**options)
+    def get_fragments(self, filter: pc.Expression = None) -> list["LazyTable"]:
+        return [self]
 
 
 class _Scanner:
