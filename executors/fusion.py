@@ -105,12 +105,13 @@ def fuse(dense: Ranking, words: Ranking, keyword_weight: float, count: int) -> R
             costs[key] -= weight * ((worst - cost) / span if span else 1.0)
     leaders = sorted(zip(costs.values(), costs))[:_BLENDED]
     _blend_with_neighbours([found[key] for _, key in leaders], costs)
+    # A document that holds a rare literal gains up to 1, and scores are scaled back to 0..1.
     if most := max(map(attrgetter("exactness"), tops[1]), default=0.0):
         for key, cost in costs.items():
             costs[key] = (cost - (by_words[key].exactness if key in by_words else 0)) / (1 + most)
     head = []
     for cost, key in sorted(zip(costs.values(), costs))[:count]:
-        sides = (by_meaning.get(key), 1 - keyword_weight), (by_words.get(key), keyword_weight)
+        sides = (by_words.get(key), keyword_weight), (by_meaning.get(key), 1 - keyword_weight)
         head.append(_fused(found[key], sides, cost))
     return head if len(head) == count else _followed_by(head, dense)[:count]
 
@@ -118,9 +119,9 @@ def fuse(dense: Ranking, words: Ranking, keyword_weight: float, count: int) -> R
 def _fused(
     candidate: Candidate, sides: Iterable[tuple[Candidate | None, float]], cost: float
 ) -> Candidate:
-    """Passages are scored by their ranks. On a tie, the one with the query's words goes first."""
+    """Passages are scored by their ranks. On a tie, that of the earlier side goes first."""
     scores: dict[int, float] = {}
-    for side, weight in reversed(list(sides)):
+    for side, weight in sides:
         if side and side.source is candidate.source:
             for rank, (passage, _) in enumerate(unpack(side.passages), 1):
                 scores[passage] = scores.get(passage, 0.0) + weight / rank

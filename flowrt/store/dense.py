@@ -26,9 +26,9 @@ EXACT_VECTORS = 20_000
 # Up to this many bytes of them, they may stay in memory. Beyond it, only their codes do.
 RESIDENT_BYTES = 256 << 20
 
-# Vectors are scored this many at a time, so that their copy stays in the cache.
-_BLOCK = 256
-_IN_PLACE = 2048
+# Vectors are scored this many at a time, so that their copy stays in the cache. A scan of all
+# of them copies none, and takes longer runs.
+_BLOCK, _IN_PLACE = 256, 2048
 # Reading a vector from disk costs as much as scanning this many in place.
 _READ_COST = 16
 # Covers the rounding of float32, where codes have nearly no error of their own.
@@ -44,6 +44,7 @@ class _Scan:
     # The rows that the codes propose and that are yet to be scored, best first.
     proposed: Numbers = _NO_ROWS
     bounds: Scores = _NO_SCORES
+    # Whether the codes could propose further rows.
     has_more = False
     all_scores: Scores | None = None
 
@@ -94,7 +95,7 @@ class _Scan:
             self.proposed, self.bounds = self.proposed[fresh], self.bounds[fresh]
 
     def advance(self, least: float) -> bool:
-        """Score the proposed rows that may be this close. False if that leaves none."""
+        """Score the proposed rows that may be this close. True if it had to propose more."""
         if end := np.count_nonzero(self.bounds >= least):
             rows = self.proposed[:end]
             self.proposed, self.bounds = self.proposed[end:], self.bounds[end:]

@@ -60,7 +60,7 @@ View = Sequence[Slice]
 def narrowed(
     view: View, filters: Sequence[Node], collection: str | None = None, but: Key | None = None
 ) -> View:
-    """The documents of a collection that pass every filter, but for one key."""
+    """The documents of a collection that pass every filter, except the one with the key `but`."""
     if not filters and collection is None and but is None:
         return view
     slices = []
@@ -84,6 +84,7 @@ class Views:
         self._saved: dict[Saved, Segment] = {}
         self._recent: list[Segment] = []
         self._views: dict[int, View] = {}
+        # For a segment whose records have vectors of several widths, an index of each other width.
         self._twins: WeakKeyDictionary[Segment, dict[int, Segment]] = WeakKeyDictionary()
 
     def at(self, commit: int) -> View:
