@@ -89,7 +89,8 @@ def load_spec(
     values = source.variables.values
     given = {name: values[name] for name in (*(fallback or ()), *source.variables.given)}
     ray, read = ray or os.environ.get(RAY_VARIABLE) or None, tuple(filter(None, readers))
-    return FlowSpec(source.path, options, flat, inputs, file.env, given, read, sql, ray)
+    used = frozenset(source.variables.used)
+    return FlowSpec(source.path, options, flat, inputs, file.env, given, read, sql, ray, used)
 
 
 def _note_typos(variables: Variables) -> None:

@@ -98,6 +98,8 @@ class FlowSpec:
     sql: SqlOptions = field(default_factory=SqlOptions)
     # The address of the Ray cluster that it runs on, if any.
     ray: str | None = None
+    # The names of the variables that its files refer to, whether or not they are set.
+    used_variables: frozenset[str] = frozenset()
 
     @property
     def routed(self) -> frozenset[str]:

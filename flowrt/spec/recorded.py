@@ -27,9 +27,9 @@ def index_spec(flow: str | None, workspace: Path, variables: Mapping[str, str]) 
         raise UsageError(f"{objection}. Name an index flow that you trust, with --flow.")
     given = {name: os.environ[name] for name in manifest.withheld if name in os.environ}
     given |= variables
-    # With a default in a variable's place, documents would go another way, or to another server.
-    if not flow and (lacking := [f"{name}=..." for name in manifest.withheld if name not in given]):
-        raise UsageError(f"a workspace stores no variable that may be a secret. {_pass(lacking)}")
+    lacking = [name for name in manifest.withheld if name not in given]
+    if not flow:
+        _ask_for(lacking)
     stored = {name: value for name, value in manifest.variables.items() if name not in given}
     if stored and not is_trusted(manifest.author):
         pairs = [f"{name}={value}" for name, value in stored.items()]
@@ -37,7 +37,15 @@ def index_spec(flow: str | None, workspace: Path, variables: Mapping[str, str]) 
             f"{workspace} comes from another user, and its variables could choose any code. "
             f"Check them. {_pass(pairs)}"
         )
-    return load_spec(path, stored | given)
+    spec = load_spec(path, stored | given)
+    _ask_for([name for name in lacking if name in spec.used_variables])
+    return spec
+
+
+def _ask_for(withheld: list[str]) -> None:
+    """With a default in their place, documents would go another way, or to another server."""
+    if pairs := [f"{name}=..." for name in withheld]:
+        raise UsageError(f"a workspace stores no variable that may be a secret. {_pass(pairs)}")
 
 
 def query_spec(

@@ -142,6 +142,13 @@ def test_the_variables_of_the_last_write_come_before_the_environment(built, monk
     assert recorded.index_spec(None, built.workspace, {}).variables == {"STEP": "_pass"}
 
 
+def test_a_named_flow_asks_for_the_secrets_that_it_would_fill_with_a_default(built, run):
+    rewrite(built.workspace, withheld=["STEP", "UNUSED_KEY"])
+    for command in (["retry"], ["delete", "a"]):
+        assert run(*command, "--flow", "index.yml", status=2).endswith("Pass --set STEP=...\n")
+    assert "1 deleted" in run("delete", "a", "--flow", "index.yml", "--set", "STEP=_pass")
+
+
 def test_another_users_ray_address_is_used_only_when_it_is_named(tmp_path, give_away, monkeypatch):
     """This only chooses an address, and connects to none."""
     monkeypatch.delenv("FLOWRT_RAY", raising=False)
