@@ -8,10 +8,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 from flowrt.store import forks
 
 _BOOT = "import sys; from flowrt.runtime.fork_server import main; main(*sys.argv[1:])"
+_THIS_THREAD = Path("/proc/thread-self")
+# The lines of its `status` that a child inherits.
+_INHERITED = ("Umask", "Uid", "Gid", "Groups", "Cap", "NoNewPrivs", "Seccomp", "Cpus_allowed")
 
 
 def private_folder() -> str:
@@ -53,7 +57,9 @@ class ForkClient:
         try:
             return self._server.wait(patience)
         except subprocess.TimeoutExpired:
-            self._server.kill()
+            # If this process has given up root since, the server leaves once it sees the hang-up.
+            with contextlib.suppress(PermissionError):
+                self._server.kill()
             return self._server.wait()
 
     def close(self, patience: float = 0) -> None:
@@ -62,9 +68,14 @@ class ForkClient:
 
 
 def _inheritance() -> object:
-    """What a server takes from this process, and passes on to its workers."""
-    folder = os.stat(os.curdir)
-    return dict(os.environ), folder.st_dev, folder.st_ino
+    """What a server takes from this process and passes on. If unknown, it equals nothing."""
+    try:
+        status, *rules = ((_THIS_THREAD / n).read_bytes() for n in ("status", "limits", "cgroup"))
+        places = [(_THIS_THREAD / n).stat() for n in ("cwd", "root", "fd/2", "ns/mnt", "ns/net")]
+    except OSError:
+        return object()
+    rights = [line for line in os.fsdecode(status).splitlines() if line.startswith(_INHERITED)]
+    return dict(os.environ), os.nice(0), rights, rules, [(p.st_dev, p.st_ino) for p in places]
 
 
 _started_early: list[ForkClient] = []

@@ -165,6 +165,8 @@ class Instance:
         """None if the flow has no indexer."""
         if self._points is None and self._binding.indexers:
             with self._lock:
+                # Nothing would release a lock that a stopped flow took.
+                _ = self.gateway
                 self._binding.open_for_reading()
                 self._points = self._points or ReadPoints(self._binding.workspace)
         return self._points
