@@ -66,7 +66,7 @@ def passes_wholly(node: Node, tags: Mapping[str, Any]) -> bool:
     if not _passes(node, values):
         return False
     # Of the other tags, `$exists` needs only one below each path.
-    paths = _paths(node)
+    paths = set(tags_in(node))
     below = {path: name for path in paths for name in values if name.startswith(f"{path}.")}
     named = {name: values[name] for name in values.keys() & {*paths, *below.values()}}
     lists = [path for path in paths if len(named.get(path, ())) > 1]
@@ -74,8 +74,11 @@ def passes_wholly(node: Node, tags: Mapping[str, Any]) -> bool:
     return all(_passes(node, named | {path: [each]}) for path in lists for each in named[path])
 
 
-def _paths(node: Node) -> set[str]:
-    return set().union(*map(_paths, node.parts)) if isinstance(node, Group) else {node.path}
+def tags_in(node: Node) -> list[str]:
+    """The path of each condition, in order."""
+    if isinstance(node, Condition):
+        return [node.path]
+    return [path for part in node.parts for path in tags_in(part)]
 
 
 def parse(filter: object, name: str = "filter") -> Node:

@@ -11,10 +11,11 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from flowrt.document import DEFAULT_COLLECTION, Document, as_document
+from flowrt.document import DEFAULT_COLLECTION, Document, Key, as_document
 from flowrt.errors import DocumentError, UsageError
 from flowrt.query import Query
 from flowrt.runtime import fork_client
@@ -68,6 +69,9 @@ class Flow:
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._instance: Instance | None = None
         self._analytics: Session | None = None
+        self._discard_early_server: Callable[[], object] = lambda: None
+        # A program that repeats a search gets its hint once.
+        self._note = lru_cache(partial(log.warning, "note: %s"))
 
     @classmethod
     def load(
@@ -89,8 +93,8 @@ class Flow:
         except BaseException:
             discard()
             raise
-        # In case it is never entered.
-        weakref.finalize(flow, discard)
+        # A finalizer, in case it is neither entered nor closed.
+        flow._discard_early_server = weakref.finalize(flow, discard)
         return flow
 
     def __enter__(self) -> Self:
@@ -101,6 +105,8 @@ class Flow:
             on_failure.callback(self.close)
             self._pid, readers = os.getpid(), fetching.deployments(self.spec, self.workspace)
             self._instance = Instance(self._binding, readers, self._launcher)
+            # A launcher of another kind has not taken it.
+            self._discard_early_server()
             if not self._lazy:
                 self.start()
             on_failure.pop_all()
@@ -117,6 +123,7 @@ class Flow:
         if os.getpid() != self._pid:
             # A forked child shares the parent's files, and must leave them alone.
             return
+        self._discard_early_server()
         with self._lock, contextlib.ExitStack() as closing:
             for part in (self._instance, self._analytics):
                 if part:
@@ -162,7 +169,7 @@ class Flow:
 
     def delete(
         self,
-        ids: Iterable[str] = (),
+        ids: Iterable[str] | None = None,
         collection: str | None = None,
         *,
         filter: Mapping[str, Any] | None = None,
@@ -171,16 +178,18 @@ class Flow:
         from flowrt.runtime.writes import Write
         from flowrt.store.catalog import keys_to_delete
 
-        ids = [ids] if isinstance(ids, str) else ids
-        keys: Iterable[tuple[str, str]] = ((collection or DEFAULT_COLLECTION, id) for id in ids)
-        if filter is not None:
-            if ids:
-                raise UsageError("give either `ids` or `filter`")
+        keys: Iterable[Key]
+        if ids is not None and filter is None:
+            ids = [ids] if isinstance(ids, str) else ids
+            keys = ((collection or DEFAULT_COLLECTION, id) for id in ids)
+        elif filter is not None and ids is None:
             # This locks the workspace, so no other process writes between choosing and deleting.
             _ = self.writer
             keys = keys_to_delete(self.workspace, filter, collection)
             for hint in self.hints.about_filter(dict(filter)):
-                log.warning("note: %s", hint.message)
+                self._note(hint.message)
+        else:
+            raise UsageError("name the documents to delete either by `ids` or by `filter`")
         return self.write(Write(Document(collection=name, id=id), "delete") for name, id in keys)
 
     def write(
@@ -328,7 +337,7 @@ class Flow:
         self, query: Query, answers: Sequence[Document], facets: Sequence[Facets] = ()
     ) -> None:
         for hint in self.hints.explain(query, self.hints.doubts(query, answers, facets)):
-            log.warning("note: %s", hint.message)
+            self._note(hint.message)
 
     def map(
         self,

@@ -10,7 +10,7 @@ import numpy as np
 
 from flowrt.document import Document, Key, owner
 from flowrt.errors import UsageError, WorkspaceError
-from flowrt.filters import matches, parse
+from flowrt.filters import matches, parse, tags_in
 from flowrt.store.columns import Column
 from flowrt.store.compaction import load_segment, saved_segments
 from flowrt.store.elsewhere import at_its_host
@@ -171,10 +171,11 @@ def keys_to_delete(
     scope: Mapping[str, Any] | None = None,
 ) -> list[Key]:
     """The keys that pass a filter and, if there is one, a scope."""
-    parse(filter)
-    if not filter and collection is None:
+    if not tags_in(parse(filter)) and collection is None:
         raise UsageError("an empty `filter` would delete everything; name a `collection` too")
     with Catalog(workspace) as catalog:
+        if not catalog.searched_shards:
+            raise UsageError("`filter` needs a built-in indexer, and the workspace has none")
         return catalog.keys_matching({"$and": [filter, scope]} if scope else filter, collection)
 
 

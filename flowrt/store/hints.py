@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from flowrt.document import Document
 from flowrt.errors import FlowrtError, nearest
-from flowrt.filters import Group, Node, parse, sort_value
+from flowrt.filters import parse, sort_value, tags_in
 from flowrt.query import Query
 from flowrt.store.catalog import Catalog
 
@@ -47,7 +47,7 @@ class TagHints:
         if query.sort and not _shows_sort_tag(query, query.sort, answers):
             doubts[query.sort.removeprefix("-")] = "sort"
         if query.filter and not any(answer.matches for answer in answers):
-            doubts |= dict.fromkeys(_tags_in(parse(query.filter)), "filter")
+            doubts |= dict.fromkeys(tags_in(parse(query.filter)), "filter")
         if not doubts:
             return doubts
         known, _ = self._known.get(repr(query.scope), ((), 0))
@@ -90,14 +90,6 @@ def _shows_sort_tag(query: Query, sort: str, answers: Sequence[Document]) -> boo
     is_cut = query.fields is not None and "tags" not in query.fields
     matches = (match for answer in answers for match in answer.matches)
     return any(is_cut or sort_value(match.tags, sort) is not None for match in matches)
-
-
-def _tags_in(node: Node) -> Iterator[str]:
-    if isinstance(node, Group):
-        for part in node.parts:
-            yield from _tags_in(part)
-    else:
-        yield node.path
 
 
 def _up(name: str) -> Iterator[str]:

@@ -1,20 +1,24 @@
 """Choosing a launcher, and starting the fork server ahead of its flow."""
 
 import os
+import resource
 
 import pytest
 
-from flowrt import Document, Flow, FlowError, WorkspaceError
+from flowrt import Document, Flow, FlowError, UsageError, WorkspaceError
+from flowrt.runtime import fork_client
 from flowrt.runtime.thread_launcher import ThreadLauncher
 from support import wait_until
 
 WHERE = """
-    import os
+    import os, resource
     from flowrt import Executor
 
     class Where(Executor):
         def process(self, doc):
             doc.tags = {"pid": os.getpid(), "cwd": os.getcwd(), "mark": os.environ.get("MARK")}
+            doc.tags |= {"parent": os.getppid(), "umask": os.umask(0)}
+            doc.tags["files"] = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 """
 
 OWN_LAUNCHER = """
@@ -85,6 +89,39 @@ def test_workers_get_the_environment_and_folder_that_hold_when_the_flow_starts(w
     flow = Flow.load(where)
     monkeypatch.chdir(where.parent)
     assert tags_from(flow)["cwd"] == str(where.parent)
+
+
+def test_workers_get_the_umask_and_limits_that_hold_when_the_flow_starts(where, request):
+    flow, umask = Flow.load(where), os.umask(0o067)
+    request.addfinalizer(lambda: os.umask(umask))
+    assert tags_from(flow)["umask"] == 0o067
+    flow, (soft, hard) = Flow.load(where), resource.getrlimit(resource.RLIMIT_NOFILE)
+    request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard)))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft - 1, hard))
+    assert tags_from(flow)["files"] == soft - 1
+
+
+def test_the_early_server_is_used_if_nothing_has_changed(where):
+    flow = Flow.load(where)
+    [early] = fork_client._started_early
+    assert tags_from(flow)["parent"] == early._server.pid
+
+
+def test_a_flow_ends_an_early_server_that_it_has_no_use_for(where, no_process_left):
+    flow = Flow.load(where)
+    flow.close()
+    assert no_process_left() == []
+    with Flow.load(where, launcher=ThreadLauncher):
+        assert no_process_left() == []
+
+
+def test_a_flow_that_has_stopped_takes_no_lock(project):
+    with Flow.load(project.index_flow, project.workspace) as stopped:
+        pass
+    with pytest.raises(UsageError, match="has stopped"):
+        stopped.sql("SELECT 1")
+    with Flow.load(project.index_flow, project.workspace) as flow:
+        assert flow.index([Document(id="a", text="oak")]).indexed == 1
 
 
 def test_a_flow_that_never_starts_leaves_no_process(project, where, no_process_left):

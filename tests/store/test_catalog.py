@@ -39,10 +39,25 @@ def test_python_deletes_by_filter(project, caplog):
         assert flow.delete(filter={"n": 0}).deleted == 2
         assert flow.delete(filter={"n": 1}, collection="other").deleted == 1
         assert flow.delete(filter={"N": 2}).deleted == 0
-        for wrong in ({"filter": {}}, {"ids": ["1"], "filter": {"n": 1}}):
+        for wrong in (
+            {"filter": {}},
+            {"filter": {"$and": [{}, {}]}},
+            {"ids": ["1"], "filter": {"n": 1}},
+            {"ids": [], "filter": {"n": 1}},
+            {"collection": "other"},
+        ):
             with pytest.raises(UsageError):
                 flow.delete(**wrong)
         assert flow.delete(filter={}, collection="default").deleted == 2
     assert caplog.messages == ["note: no document has the tag `N`. Did you mean `n`?"]
     with Catalog(project.workspace) as catalog:
         assert [doc.key for doc in catalog.documents()] == [("other", "2")]
+
+
+def test_a_delete_by_filter_is_refused_where_no_store_holds_tags(project):
+    project.write("sink.py", "import flowrt\nclass Sink(flowrt.Executor):\n  def index(s, d): ...")
+    path = project.write("sink.yml", "pods: [{uses: 'sink.py:Sink'}]")
+    with Flow.load(path, project.workspace) as flow:
+        flow.index([Document(id="a", tags={"n": 1})])
+        with pytest.raises(UsageError, match="needs a built-in indexer"):
+            flow.delete(filter={"n": 1})

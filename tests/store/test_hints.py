@@ -40,6 +40,12 @@ def test_python_logs_the_nearest_tag_or_all_of_them(flow, caplog):
     ]
 
 
+def test_a_hint_is_logged_once(flow, caplog):
+    flow.search("tent", filter={"prise": 5})
+    flow.facets("tent", ["team"], filter={"prise": 5})
+    assert len(caplog.messages) == 1
+
+
 def test_a_scope_hears_only_of_its_own_tags(flow, caplog):
     flow.search("tent", filter={"salery": 9})
     caplog.clear()
