@@ -32,6 +32,12 @@ _KEPT_PLANS = 128
 _SHOW_TABLES = re.compile(r"\s*show\s+tables[\s;]*", re.IGNORECASE)
 # Advice that cannot be followed here, and excerpts of a query that has been rewritten.
 _NOISE = re.compile(r'\n(Valid fields are|Column names are case|\nLINE \d+: [^\n]*"#).*', re.DOTALL)
+# The names of an engine's inner layers, ahead of the message itself.
+_LAYERS = re.compile(
+    r"\A(.*\ncaused by\n|(DataFusion|SQL|Arrow|Schema|Execution|Compute|Cast|External) error: "
+    r"|Error during planning: |(Binder|Catalog|Conversion|Invalid Input) Error: )+"
+)
+_SYNTAX = re.compile(r'ParserError\("(.*)"\)|TokenizerError\("(.*)"\)')
 
 
 class Plan(NamedTuple):
@@ -173,7 +179,9 @@ class Run:
         """An engine's own words, and what the query could have said instead."""
         if re.search("Resources exhausted|Out of Memory", message):
             return too_large(memory)
-        message = _NOISE.sub("", message.removeprefix("DataFusion error: "))[:2000].rstrip()
+        message = _NOISE.sub("", _LAYERS.sub("", message))[:2000].rstrip()
+        if found := _SYNTAX.fullmatch(message):
+            return "syntax error: " + re.sub(r"\\(.)", r"\1", found[1] or found[2])
         lines = [message]
         if re.search(r"\btable (function )?'.*' not found", message):
             lines.append(f"The tables are: {', '.join(self._catalog.names)}, search('text').")

@@ -236,6 +236,16 @@ def test_a_wrong_name_is_answered_with_the_right_ones(flow):
             flow.sql(f"SELECT * FROM search({arguments})")
 
 
+@pytest.mark.parametrize(
+    "query",
+    ["SELEC 1", "SELECT 'a", 'SELECT 1 "a" "b"', "SELECT CAST('x' AS INT)", "SELECT nope(1)"],
+)
+def test_an_error_names_none_of_the_engines_layers(flow, query):
+    with pytest.raises(UsageError) as refusal:
+        flow.sql(query)
+    assert not re.search(r"Error[(:]|(SQL|Arrow|Cast) error|caused by|\\", str(refusal.value))
+
+
 def test_no_cell_of_csv_runs_as_a_formula():
     table = pa.table(
         {"=name": FORMULAS, "n": [-1.5] * len(FORMULAS), "s": ['a,"b"'] * len(FORMULAS)}
