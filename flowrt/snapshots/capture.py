@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrt.document import owners
-from flowrt.errors import WorkspaceError
+from flowrt.errors import RunError, WorkspaceError
 from flowrt.snapshots.slices import (
     SLICE_BYTES,
     SLICE_ROWS,
@@ -51,8 +51,12 @@ class Capture(Catalog):
     def __init__(self, workspace: Path) -> None:
         # The catalog's pin comes first, and also spares every version published after it.
         super().__init__(workspace)
-        self.books = self.enter_context(contextlib.closing(sqlite3.connect("")))
-        self.ledger.db.connection.backup(self.books)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            self.enter_context(_explaining_errors(workspace))
+            self.books = self.enter_context(contextlib.closing(sqlite3.connect("")))
+            self.ledger.db.connection.backup(self.books)
+            on_failure.pop_all()
         # A writer notes its flow and its encoders before it publishes what they have made.
         noted = Manifest.read(workspace)
         self.manifest.encoders, self.manifest.shape = noted.encoders, noted.shape
@@ -79,6 +83,17 @@ class Capture(Catalog):
                 {name: values[rows] for name, values in entries.items()},
                 {name: reader.records(rows) for name, reader in readers.items()},
             )
+
+
+@contextlib.contextmanager
+def _explaining_errors(workspace: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        raise RunError(
+            f"cannot work with a temporary copy of the ledger of {workspace}: {error}. Make room "
+            "on the disk, or name another folder in TMPDIR. `flowrt verify` checks the ledger."
+        ) from error
 
 
 def _runs(sizes: NDArray[np.float64]) -> list[slice]:

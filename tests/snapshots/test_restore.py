@@ -3,12 +3,14 @@ import hashlib
 import json
 import os
 import random
+import resource
 import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
 import uuid
+from functools import partial
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -284,3 +286,17 @@ def test_a_reindex_does_not_go_on_with_half_a_restore(project, snapshot, monkeyp
         restore(source, new, None, False)
     reindex(source, load_spec(project.index_flow), new, Report(), redo=True)
     assert state_of(new) == state_of(project.workspace)
+
+
+@pytest.mark.parametrize("command", [["snapshot", "more"], ["restore", "snapshot", "-w", "new"]])
+def test_a_full_disk_is_named(project, command):
+    """A limit on the size of files stands in for the disk."""
+    flow = project.write("keep.yml", "{pods: [{name: doc_idx, uses: DocumentIndexer}]}")
+    with Flow.load(flow, project.workspace, lazy=True) as running:
+        # The ledger is larger than SQLite's cache.
+        running.index(Document(id=f"{n:0900d}") for n in range(3000))
+    take_snapshot(project.workspace, str(project.folder / "snapshot"))
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (300_000, 300_000))
+    said = project.run(*command, status=1, preexec_fn=limit).stderr
+    assert "Make room on the disk" in said and "Traceback" not in said
+    project.run(*command)
