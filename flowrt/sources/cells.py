@@ -43,6 +43,16 @@ _BOOLEANS = {"true": True, "false": False}
 _DECLARED_BOOLEANS = _BOOLEANS | {"yes": True, "no": False, "1": True, "0": False}
 
 
+def texts(values: Iterable[Any]) -> list[str]:
+    """The distinct ones. A 0 stands for a workbook's own numbers, which show no decimal mark."""
+    each = (v.strip() if type(v) is str else "0" for v in values if type(v) in (str, int, float))
+    return list(filter(None, dict.fromkeys(each)))
+
+
+def column(rows: Iterable[list[Any]], index: int) -> list[str]:
+    return texts(row[index] for row in rows if index < len(row))
+
+
 def _bare(text: str) -> str:
     """An amount as a plain number: `($1.50)` is `-1.50`."""
     if len(text) > 40 or (text.isascii() and text[0].isdigit() and text[-1].isdigit()):

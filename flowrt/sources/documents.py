@@ -54,7 +54,7 @@ def json(data: bytes, encoding: str | None) -> Parsed:
 
 
 def markdown(data: bytes, encoding: str | None) -> Parsed:
-    text = opening.decode(data, encoding)
+    text, _ = plain(data, encoding)
     if not text.lstrip().startswith(("---", "+++")):
         return text, {}
     from flowrt.sources.front_matter import split

@@ -3,11 +3,11 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import IO, Any, TypeVar
 
 from flowrt.errors import UsageError, suggest
-from flowrt.sources import cells, objects, opening, tables
+from flowrt.sources import cells, margins, objects, opening, tables
 from flowrt.sources.formats import FORMATS, Format
 from flowrt.sources.layout import Layout, Record, check_nesting
 from flowrt.sources.objects import BadRecord, Numbered
@@ -110,7 +110,7 @@ def from_objects(values: Numbered, layout: Layout, check: bool = True) -> Iterat
     types = {}
     for name in [*layout.spec.types, *names]:
         if declared := layout.types.get(fold(name)):
-            texts = _texts(fields.get(name) for fields in whole)
+            texts = cells.texts(fields.get(name) for fields in whole)
             mark = layout.spec.decimal or _only(cells.decimal_marks(texts)) or "."
             types[name] = cells.converter(name, declared, texts, mark)
     for line, fields in itertools.chain(sample, rest):
@@ -125,12 +125,6 @@ def _until_broken(values: Iterator[T], errors: list[Exception]) -> Iterator[T]:
         yield from values
     except Exception as error:
         errors.append(error)
-
-
-def _texts(values: Iterable[Any]) -> list[str]:
-    """The distinct ones. A 0 stands for a workbook's own numbers, which show no decimal mark."""
-    texts = (v.strip() if type(v) is str else "0" for v in values if type(v) in (str, int, float))
-    return list(filter(None, dict.fromkeys(texts)))
 
 
 def _workbook(sheets: Mapping[str, Iterator[Row]], layout: Layout) -> Iterator[Record]:
@@ -158,15 +152,18 @@ def _table(rows: Iterator[Row], layout: Layout, usual_mark: str | None) -> Itera
     broken: list[Exception] = []
     rest = _until_broken(rows, broken)
     sample = _sampled(rest)
+    names, header_line, body = list[str](), 0, list[list[Any]]()
     if whole := [(line, row) for line, row in sample if isinstance(row, list)]:
         names, header_line = _header(whole, layout)
         layout.check(names, is_table=True)
         body = [row for line, row in whole if line > header_line]
-        types = _column_types(names, body, layout, usual_mark)
-    else:
-        names, header_line, types = [], 0, {}
+        tag_columns = {n for n, name in enumerate(names) if fold(name) not in layout.wanted}
+        if header_line and margins.starts_with_units(body, tag_columns):
+            header_line, body = whole[-len(body)][0], body[1:]
+    types = _column_types(names, body, layout, usual_mark)
     fields = _fields_by(names, has_header=bool(header_line))
-    for line, row in itertools.chain(sample, rest):
+    converters = {n: types[name] for n, name in enumerate(names) if name in types}
+    for line, row in margins.without_totals(itertools.chain(sample, rest), body, converters):
         if isinstance(row, BadRecord):
             yield Record(line, str(row))
         elif line > header_line and (named := fields(row)) is not None:
@@ -191,7 +188,7 @@ def _column_types(
     names: list[str], rows: list[list[Any]], layout: Layout, usual_mark: str | None
 ) -> dict[str, cells.Convert]:
     columns = {
-        name: _texts(row[index] for row in rows if index < len(row))
+        name: cells.column(rows, index)
         for index, name in enumerate(names)
         if fold(name) not in layout.untyped
     }

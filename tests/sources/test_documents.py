@@ -231,8 +231,9 @@ def test_xhtml_closes_its_self_closed_elements(read, tag, name, start):
     assert doc.text == "Ash\nElm"
 
 
-def test_terminal_colours_do_not_stick_to_words(read):
-    assert read("a.log", "\x1b[1;31mERROR\x1b[0m disk full")[0].text == "ERROR disk full"
+@pytest.mark.parametrize("name", ["a.log", "a.md"])
+def test_terminal_colours_do_not_stick_to_words(read, name):
+    assert read(name, "\x1b[1;31mERROR\x1b[0m disk full")[0].text == "ERROR disk full"
 
 
 def test_an_escaped_emoji_in_front_matter_is_whole(read):

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flowrt import UsageError
+from flowrt.analytics.csv_table import csv_table
 from flowrt.sources.formats import MAX_RECORD_CHARACTERS
 from flowrt.sources.records import Layout, read_records
 from flowrt.spec.schema import InputSpec
@@ -61,6 +62,36 @@ def plain(docs):
 )
 def test_each_way_of_saving_gives_the_clean_result(read, name, content):
     assert plain(read(name, content)) == EXPECTED
+
+
+@pytest.mark.parametrize("count", [2, 1500])
+def test_units_and_totals_are_no_records(read, count):
+    rows = "r1,Ash,1.5,2\n" * count
+    clean = plain(read("a.csv", f"id,text,price,area\n{rows}"))
+    totals = f'Total,,"{1.5 * count:,}",{2 * count}\n'
+    assert plain(read("a.csv", f"id,text,price,area\n,,$,m2\n{rows}{totals}")) == clean
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "Shell,1,\nBP,2,\nTotal,4,\n",
+        "Shell,1,\nBP,2,\nTotal,3,France\n",
+        "Shell,1,\nBP,2,\nTotal,3,\nEni,4,\n",
+        "Shell,1,\n" * 1500 + "Total,7,\n",
+        "Shell,n/a,\nBP,2,\nEni,3,\n",
+        "abc,,\n12,2,\n13,3,\n",
+    ],
+    ids=lambda rows: rows[-24:],
+)
+def test_a_row_that_only_looks_like_units_or_totals_is_kept(read, rows):
+    assert len(read("a.csv", f"text,rank,land\n{rows}")) == rows.count("\n")
+
+
+def test_an_sql_table_leaves_out_its_totals(tmp_path):
+    (tmp_path / "a.csv").write_text("tree,height\nAsh,1.5\nElm,2\nTotal,3.5\n")
+    table = csv_table([str(tmp_path / "a.csv")], "csv", lambda: None)
+    assert table.to_pydict() == {"tree": ["Ash", "Elm"], "height": [1.5, 2]}
 
 
 def test_xlsx_with_a_title_and_a_sheet_of_notes(read, tmp_path):
