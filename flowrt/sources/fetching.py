@@ -48,7 +48,7 @@ def deployments(spec: FlowSpec, workspace: os.PathLike[str]) -> dict[str, Deploy
     module = "flowrt.sources.readers"
     made = [
         deploy(DOCUMENTS, cores, None, Recipe(module, "DocumentReader")),
-        deploy(RECORDS, 1, None, Recipe(module, "RecordReader")),
+        deploy(RECORDS, 1, None, Recipe("flowrt.sources.record_reader", "RecordReader")),
     ]
     for number, reader in enumerate(spec.readers):
         recipe = Recipe(module, "DocumentReader", {"custom": vars(reader.executor.recipe)})

@@ -85,12 +85,15 @@ def pptx_text(file: IO[bytes], alive: Alive) -> Iterator[str]:
 
 
 def _shape_texts(shapes: Iterable[Any]) -> Iterator[str]:
+    from pptx.shapes.graphfrm import GraphicFrame
+    from pptx.shapes.group import GroupShape
+
     for shape in shapes:
-        if hasattr(shape, "shapes"):
+        if isinstance(shape, GroupShape):
             yield from _shape_texts(shape.shapes)
         elif shape.has_text_frame:
             yield shape.text_frame.text.replace("\v", "\n")
-        elif getattr(shape, "has_table", False):
+        elif isinstance(shape, GraphicFrame) and shape.has_table:
             yield from (_line(cell.text for cell in row.cells) for row in shape.table.rows)
 
 

@@ -1,30 +1,18 @@
-"""The executors that parse files, in workers. A request's `parameters` say what to read."""
+"""The executor that parses a whole file, in a worker. A request's `parameters` say what to read."""
 
-import contextlib
-import errno
-import itertools
-import os
 import traceback
-from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-import msgpack
-
-from flowrt import codec
 from flowrt.document import Document
-from flowrt.errors import FatalError, PermanentError, TransientError, UsageError, describe
+from flowrt.errors import FatalError, PermanentError, TransientError, describe
 from flowrt.executor import Context, Executor
 from flowrt.loading import Recipe
 from flowrt.sources import documents, opening
 from flowrt.sources.formats import MAX_FILE_BYTES, MEDIA_TYPES
-from flowrt.sources.objects import UNDECODABLE, json_lines
 from flowrt.sources.opening import Location
 from flowrt.sources.places import redacted
 
-if TYPE_CHECKING:
-    from flowrt.sources.records import Record
-
-PART_BYTES, PART_RECORDS = 1 << 20, 2000
+_UNREACHABLE = (ConnectionError, TimeoutError, FileNotFoundError, PermissionError)
 
 
 def explain(error: Exception, type: str, is_remote: bool) -> tuple[str, bool]:
@@ -46,9 +34,6 @@ def _is_from_store(error: Exception) -> bool:
     """Each remote file system has errors of its own, so they are told by where they arose."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_globals.get("__name__", "").startswith("fsspec.") for frame, _ in frames)
-
-
-_UNREACHABLE = (ConnectionError, TimeoutError, FileNotFoundError, PermissionError)
 
 
 class DocumentReader(Executor):
@@ -109,97 +94,3 @@ class DocumentReader(Executor):
         if doc.outcome and doc.outcome.kind == "permanent":
             reason, doc.outcome = doc.outcome.reason, None
             raise PermanentError(reason)
-
-
-class _OpenFile(NamedTuple):
-    closing: contextlib.ExitStack
-    file: IO[bytes]
-    records: Iterator["Record"]
-    done: int
-
-
-class RecordReader(Executor):
-    """Answers with the next part of a file, in `blob`.
-
-    A request says how many records came before it, so a fresh worker can take up any part.
-    """
-
-    def open(self, context: Context) -> None:
-        self._alive = context.alive
-        # By reading, the oldest first. Inputs that run side by side ask in turns.
-        self._open: dict[str, _OpenFile] = {}
-
-    def close(self) -> None:
-        for each in self._open.values():
-            each.closing.close()
-
-    def process(self, doc: Document) -> None:
-        from flowrt.sources import records
-        from flowrt.spec.schema import InputSpec
-
-        job, doc.parameters = doc.parameters, {}
-        spec = InputSpec.model_construct(**job["spec"])
-        layout = records.Layout(spec, job["needs_text"], job["keeps_columns"])
-        packed: list[bytes] = []
-        try:
-            if "lines" in job:
-                lines = [
-                    None if each is None else each.decode(errors="surrogateescape")
-                    for each in job["lines"]
-                ]
-                values = json_lines(lines, job["first"])
-                packed += map(_pack, records.from_objects(values, layout, check=False))
-            else:
-                doc.parameters = self._next_part(job, layout, packed)
-        except UsageError as error:
-            doc.parameters = {"misfit": describe(error)}
-        except Exception as error:
-            is_remote = "location" in job and bool(Location(*job["location"]).url)
-            doc.parameters = {"broken": explain(error, job.get("type", "jsonl"), is_remote)}
-        doc.blob = msgpack.Packer().pack_array_header(len(packed)) + b"".join(packed)
-
-    def _next_part(self, job: dict[str, Any], layout: Any, packed: list[bytes]) -> dict[str, Any]:
-        from flowrt.spec.schema import MAX_INPUTS_AT_ONCE
-
-        if len(self._open) > MAX_INPUTS_AT_ONCE:
-            self._open.pop(next(iter(self._open))).closing.close()
-        left = self._open.pop(job["reading"], None)
-        with left.closing if left else contextlib.ExitStack() as closing:
-            if left and left.done == job["done"]:
-                file, records = left.file, left.records
-            else:
-                file = closing.enter_context(Location(*job["location"]).open())
-                records = self._start(job, file, layout)
-            size = 0
-            for record in records:
-                packed.append(_pack(record))
-                if (size := size + len(packed[-1])) > PART_BYTES or len(packed) >= PART_RECORDS:
-                    done = job["done"] + len(packed)
-                    self._open[job["reading"]] = _OpenFile(closing.pop_all(), file, records, done)
-                    return {"offset": job["size"] if file.closed else file.tell()}
-            self._check_unchanged(job)
-        return {}
-
-    def _start(self, job: dict[str, Any], file: IO[bytes], layout: Any) -> Iterator["Record"]:
-        from flowrt.sources.records import read_records
-
-        if job["done"]:
-            self._check_unchanged(job)
-        records = read_records(file, job["type"], layout, self._alive)
-        for _ in itertools.islice(records, job["done"]):
-            self._alive()
-        return records
-
-    def _check_unchanged(self, job: dict[str, Any]) -> None:
-        """A file that shrank was rewritten while it was read, so its end proves nothing."""
-        location = Location(*job["location"])
-        if not location.url and os.stat(location.path).st_size < job["size"]:
-            raise OSError(errno.EAGAIN, "it changed while it was read")
-
-
-def _pack(record: "Record") -> bytes:
-    try:
-        return codec.dumps(record)
-    except (TypeError, ValueError) as error:
-        reason = UNDECODABLE if isinstance(error, UnicodeError) else str(error)
-        return codec.dumps([record.line, reason, "", True, "", {}, {}])
