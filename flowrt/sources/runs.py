@@ -22,6 +22,8 @@ __all__ = ["Order", "Preview", "preview", "retry", "sync"]
 
 Preview = tuple[Sync, Iterator[tuple[Change, Write]]]
 
+_PREFETCH_FOR_STORES = 128
+
 
 class WritingFlow(RunningFlow, Protocol):
     @property
@@ -43,13 +45,21 @@ def sync(
         try:
             with flow.reporting(report):
                 run.begin()
-                waves = Waves(flow.spec, writer, flow.window(), report, order.redo)
+                waves = Waves(flow.spec, writer, _window(flow), report, order.redo)
                 waves.run(reading.turns, reading.bursts, run.removals, run.has_known_failures)
         finally:
             run.add_to(report)
         history.note_records(reading.record_files())
     run.raise_if_refused()
     return report
+
+
+def _window(flow: WritingFlow) -> Window:
+    """Where every pod only stores, the usual window fills while one commit reaches the disk."""
+    window, spec = flow.window(), flow.spec
+    if "prefetch" not in spec.options.model_fields_set and all(pod.holds for pod in spec.pods):
+        window.max_requests = _PREFETCH_FOR_STORES
+    return window
 
 
 @contextlib.contextmanager
