@@ -98,6 +98,8 @@ class _Parser:
         kind, text = node.tag.rpartition(":")[2], node.value
         if kind == "null":
             return None
+        if kind == "binary":
+            return self._loader.construct_object(node)
         if kind in ("bool", "int", "float") and not _NOT_DECIMAL.fullmatch(text):
             self.source.written[trail] = text
             try:

@@ -162,6 +162,11 @@ def test_numbers_are_decimal_and_other_values_keep_their_types(project, load):
     assert pod.options.env == {"A": ""}
 
 
+def test_a_binary_value_is_decoded(load):
+    [pod] = load(f"{POD}    with: {{code: !!binary aGk=}}").pods
+    assert pod.executor.recipe.arguments == {"code": "hi"}
+
+
 KEYS = sorted({name for model in SECTIONS.values() for name in keys_of(model)} | {"size", "code"})
 SCALARS = st.sampled_from([None, True, 0, -1, 1.5, "", "a", "gateway", "own.py:Own", "$A", "\0"])
 VALUES = st.recursive(
