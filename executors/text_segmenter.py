@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from annotated_types import Ge
 
 from flowrt import Context, Document, Executor, FatalError
 from flowrt.executor import Sizing
@@ -42,7 +44,11 @@ class TextSegmenter(Executor):
 
     heavy = False
 
-    def __init__(self, model: str | Path = DEFAULT_TEXT_MODEL, max_tokens: int | None = None):
+    def __init__(
+        self,
+        model: str | Path = DEFAULT_TEXT_MODEL,
+        max_tokens: Annotated[int, Ge(1)] | None = None,
+    ) -> None:
         self.files = ModelFiles(model)
         self.max_tokens = max_tokens
 

@@ -38,7 +38,7 @@ _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _ACCOUNTING = re.compile(r"\((.+)\)|(.*\d)-")
 _CURRENCY = re.compile(r"(?:^|(?<=^[-+(]))([$€£¥₹]) ?|[ \xa0]?([$€£¥₹])$")
 _ERRORS = frozenset({"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"})
-_MISSING = frozenset({"n/a", "na", "nan", "null", "-", *map(str.lower, _ERRORS)})
+MISSING = frozenset({"n/a", "na", "nan", "null", "-", *map(str.lower, _ERRORS)})
 _BOOLEANS = {"true": True, "false": False}
 _DECLARED_BOOLEANS = _BOOLEANS | {"yes": True, "no": False, "1": True, "0": False}
 
@@ -133,7 +133,7 @@ def _spelled(name: str, mark: str | None, numeric: bool, day: str | None, text: 
     is_plain = mark == "." and "," not in text and " " not in text
     if (numeric or is_plain) and not _CODE.fullmatch(text):
         number = _number(name, mark, _bare(text) if numeric else text)
-        if number is not None or (numeric and text.lower() in _MISSING):
+        if number is not None or (numeric and text.lower() in MISSING):
             return number
     return _any_date(day, text) or _BOOLEANS.get(text.lower(), text)
 

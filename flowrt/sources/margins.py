@@ -19,6 +19,9 @@ def starts_with_units(rows: list[list[Any]], tag_columns: Collection[int]) -> bo
     """Whether the first row has only short words, such as `kg` or `$`, and only above numbers."""
     if len(rows) < 3 or len(rows[0]) < 2:
         return False
+    # A series often starts with a row of missing values, which is a record.
+    if all(str(cell).strip().lower() in cells.MISSING for _, cell in _filled(rows[0])):
+        return False
     for number, cell in _filled(rows[0]):
         if number not in tag_columns or not (isinstance(cell, str) and _UNIT.fullmatch(cell)):
             return False

@@ -14,7 +14,7 @@ from flowrt.sources.patterns import Patterns
 from flowrt.sources.places import Found, Passed
 from flowrt.spec.model import FlowSpec
 
-# Raise it when a change to a reader alters what a file gives, so that files are read again.
+# Raising it has every file read again, by paid readers too. Do so if most files give other text.
 READERS_VERSION = 2
 # A stamp starts with a hash of the file's size and time, which a move keeps.
 MOVE_BYTES = 6

@@ -94,6 +94,12 @@ def test_an_sql_table_leaves_out_its_totals(tmp_path):
     assert table.to_pydict() == {"tree": ["Ash", "Elm"], "height": [1.5, 2]}
 
 
+def test_a_first_row_of_missing_values_is_no_row_of_units(tmp_path):
+    (tmp_path / "a.csv").write_text("growth,change\nNA,NA\n1.5,2\n2,3\n")
+    table = csv_table([str(tmp_path / "a.csv")], "csv", lambda: None)
+    assert table.to_pydict() == {"growth": [None, 1.5, 2], "change": [None, 2, 3]}
+
+
 def test_xlsx_with_a_title_and_a_sheet_of_notes(read, tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Notes", "about this"])
