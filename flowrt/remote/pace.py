@@ -10,6 +10,8 @@ _LATENESS = 0.02
 # For a refusal that names no wait. It doubles while nothing gets through.
 _PAUSE, _MOST_PAUSE = 0.25, 2.0
 _MOST_VAIN_CUTS = 3
+# Refusals at random look like a rate that is far too high, so only so many cuts halve it.
+_MOST_HALVINGS = 2
 # Seconds after a refusal at which the learned rate is reached again: at first, and at most.
 _HORIZON, _MOST_HORIZON = 2.0, 60.0
 # At a slow rate it is later still, so that a probe costs no larger share of the calls.
@@ -59,7 +61,7 @@ class Pace:
         self._fits = 0
         self._patience, self._streak = _PATIENCE, 0
         self._learned_rate, self._horizon = math.inf, _HORIZON
-        self._vain_cuts, self._pause = 0, _PAUSE
+        self._vain_cuts, self._halvings, self._pause = 0, 0, _PAUSE
         self._latency = 0.0
 
     def wait(self, now: float) -> float:
@@ -127,11 +129,10 @@ class Pace:
             # Pauses and idle time make the measure too low, the more so if the rate held for long.
             has_held = elapsed > self._horizon
             share = 0.93 if has_held else 0.8
-            if taken == 1 and measured < 0.5 * current:
-                # Every other call is refused, so the rate is far too high, and no cut was in vain.
-                share = 0.5
-            else:
-                self._vain_cuts += 1
+            if taken == 1 and measured < 0.5 * current and self._halvings < _MOST_HALVINGS:
+                # Every other call is refused, so the rate is far too high.
+                share, self._halvings = 0.5, self._halvings + 1
+            self._vain_cuts += 1
             measured = min(max(measured, share * current), current)
             if has_held:
                 most = max(_MOST_HORIZON, _CALLS_PER_PROBE / measured)

@@ -134,7 +134,8 @@ def test_a_limit_that_is_lifted_is_forgotten():
     assert rate > 60
 
 
-def test_refusals_at_random_do_not_bring_the_rate_down_for_good():
+@pytest.mark.parametrize(("share", "least"), [(0.05, 20), (0.3, 4), (0.5, 2)])
+def test_refusals_at_random_do_not_bring_the_rate_down_for_good(share, least):
     rng = random.Random(2)
-    rate, _ = simulate(Pace(8), lambda *_: 0.01 * (rng.random() < 0.05), float, 300)
-    assert rate > 20
+    rate, _ = simulate(Pace(8), lambda *_: 0.01 * (rng.random() < share), float, 300)
+    assert rate > least
