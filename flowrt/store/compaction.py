@@ -26,9 +26,8 @@ MAX_SEGMENT_SIZE = 65_536
 BUSY_GROWTH, IDLE_GROWTH = 5.0, 1.5
 # A segment is rebuilt once this share of its records has been purged.
 STALE_SHARE = 0.2
-# In a shard's folder: a bitmap of the version numbers that have been purged.
-PURGED_FILE = "purged"
 _REMOVED_AT_ONCE = 65_536
+_DAY_IN_MS = 86_400_000
 
 
 class Saved(NamedTuple):
@@ -85,6 +84,8 @@ class Compactor:
         # The last position that has been weighed, and the size of the unsaved rows up to it.
         self._weighed = self._unsaved = 0
         self._building: Future[None] | None = None
+        # An earlier writer may have ended between removing rows and rebuilding their segment.
+        self._may_be_stale = True
 
     def seal(self, at_least: int, growth: float = IDLE_GROWTH) -> None:
         """Save the rows that no segment covers, if there are enough, and merge segments."""
@@ -132,26 +133,28 @@ class Compactor:
         self.wait()
         if (garbage := self._timeline.garbage()) is None:
             return
-        note, bits = self._shard.folder / PURGED_FILE, np.packbits(garbage)
-        noted = (note.read_bytes() if note.exists() else b"")[: len(bits)].ljust(len(bits), b"\0")
+        shard, bits = self._shard, np.packbits(garbage)
+        noted = shard.purged()[: len(bits)].ljust(len(bits), b"\0")
         if bits.tobytes() == noted:
             return
-        self._remove(_set_bits(bits & ~np.frombuffer(noted, np.uint8)), garbage)
-        # A note that is lost or cut short only makes the next purge look for more.
-        with contextlib.suppress(OSError):
-            note.write_bytes(bits.tobytes())
-
-    def _remove(self, versions: Numbers, garbage: Mask) -> None:
-        """Also rebuilds the segments that this leaves stale."""
-        saved, touched = saved_segments(self._shard), set[int]()
+        versions, positions = _set_bits(bits & ~np.frombuffer(noted, np.uint8)), []
         for start in range(0, len(versions), _REMOVED_AT_ONCE):
             self._alive()
-            positions = self._shard.remove(versions[start : start + _REMOVED_AT_ONCE].tolist())
-            touched.update(np.searchsorted([each.last for each in saved], positions).tolist())
-        for each in (saved[at] for at in sorted(touched) if at < len(saved)):
+            positions += shard.remove(versions[start : start + _REMOVED_AT_ONCE].tolist())
+        self._rebuild_stale(positions, garbage)
+        # Last, so that the next purge takes up one that was cut short.
+        shard.note_purged(bits.tobytes())
+
+    def _rebuild_stale(self, removed: Sequence[int], garbage: Mask) -> None:
+        """Among the segments that held some positions, or at first among all."""
+        saved = saved_segments(self._shard)
+        touched = set(np.searchsorted([each.last for each in saved], removed).tolist())
+        suspects = [each for at, each in enumerate(saved) if at in touched or self._may_be_stale]
+        for each in suspects:
             segment = load_segment(self._shard, each)
             if segment is None or _is_stale(segment, garbage):
                 self._save(each.first, each.last)
+        self._may_be_stale = False
 
     def repair(self, verify: bool = False) -> list[Path]:
         """Rebuild the segments that do not load, and return their old paths."""
@@ -174,6 +177,8 @@ def _covered(saved: Sequence[Saved]) -> int:
 def _save_apart(folder: Path, ranges: Sequence[tuple[int, int]]) -> None:
     """With a connection of its own."""
     with contextlib.closing(Shard(folder, write=True)) as shard:
+        # It waits only for this worker's own writes, and those have the pod's `timeout`.
+        shard.db.rows(f"PRAGMA busy_timeout={_DAY_IN_MS}")
         for first, last in ranges:
             _save_segment(shard, first, last)
 

@@ -33,6 +33,8 @@ class Database:
             if write:
                 # A statement of many rows keeps a journal of its own, by default in a file.
                 self.connection.execute("PRAGMA temp_store=MEMORY")
+                # Only some builds of SQLite overwrite a deleted row unasked.
+                self.connection.execute("PRAGMA secure_delete=ON")
             self.connection.execute("PRAGMA journal_size_limit=16777216")
 
     @staticmethod

@@ -136,6 +136,18 @@ class Shard:
         self.db.shrink()
         return positions
 
+    def purged(self) -> bytes:
+        """A bitmap of versions that are known not to be here. Only a purge makes its table."""
+        if not self.db.value("SELECT 1 FROM sqlite_master WHERE name = 'purged'"):
+            return b""
+        return bytes(self.db.value("SELECT versions FROM purged"))
+
+    def note_purged(self, versions: bytes) -> None:
+        """In the rows' own file, so that no copy of them comes with a newer note."""
+        with self.db.transaction() as db:
+            db.execute("CREATE TABLE IF NOT EXISTS purged AS SELECT x'' AS versions")
+            db.execute("UPDATE purged SET versions = ?", (versions,))
+
     def vectors_by_digest(self, digests: Sequence[bytes]) -> dict[bytes, Vector]:
         sql = "SELECT vector FROM chunks WHERE digest = ? LIMIT 1"
         found = {digest: self.db.value(sql, digest) for digest in set(digests)}

@@ -13,13 +13,12 @@ from flowrt.store.building import build_arrays
 from flowrt.store.compaction import (
     IDLE_GROWTH,
     MAX_SEGMENT_SIZE,
-    PURGED_FILE,
     Compactor,
     run_to_merge,
     saved_segments,
 )
 from flowrt.store.ledger import Changes, Ledger
-from flowrt.store.shard import Record, Shard
+from flowrt.store.shard import SHARD_FILE, Record, Shard
 from flowrt.store.timeline import ReadPoints, Timeline
 
 
@@ -104,8 +103,7 @@ def stored_ids(project):
     return sorted(ids)
 
 
-@pytest.mark.parametrize("note", ["kept", "lost", "cut short"])
-def test_what_a_reader_held_back_is_purged_by_a_later_writer(project, note):
+def test_what_a_reader_held_back_is_purged_by_a_later_writer(project):
     with Flow.load(project.index_flow, project.workspace) as flow:
         flow.index(edition(0, 40))
         flow.delete(["0"])
@@ -113,14 +111,45 @@ def test_what_a_reader_held_back_is_purged_by_a_later_writer(project, note):
         with contextlib.closing(ReadPoints(project.workspace)) as points, points.pinned():
             flow.delete(map(str, range(1, 30)))
         assert stored_ids(project) == list(range(1, 40))
-    for path in project.workspace.glob(f"*/{PURGED_FILE}"):
-        if note == "lost":
-            path.unlink()
-        elif note == "cut short":
-            path.write_bytes(b"")
     with Flow.load(project.index_flow, project.workspace) as flow:
         flow.delete(["39"])
     assert stored_ids(project) == list(range(30, 39))
+
+
+def files_with(project, text):
+    files = project.workspace.rglob("*")
+    return [path for path in files if path.is_file() and text in path.read_bytes()]
+
+
+def test_a_shard_that_comes_back_from_a_copy_is_purged_again(project):
+    shard = project.workspace / "doc_idx-0" / SHARD_FILE
+    with Flow.load(project.index_flow, project.workspace) as flow:
+        flow.index(edition(0, 40))
+    copy = shard.read_bytes()
+    with Flow.load(project.index_flow, project.workspace) as flow:
+        flow.delete(["7"])
+    assert not files_with(project, b"Note 7 of")
+    shard.write_bytes(copy)
+    assert files_with(project, b"Note 7 of") == [shard]
+    with Flow.load(project.index_flow, project.workspace) as flow:
+        flow.delete(["8"])
+    assert not files_with(project, b"Note 7 of")
+
+
+def test_a_purge_that_fails_on_a_stale_segment_is_finished_by_the_next(project):
+    with Flow.load(project.index_flow, project.workspace) as flow:
+        flow.index(edition(0, 40))
+        with contextlib.closing(ReadPoints(project.workspace)) as points, points.pinned():
+            flow.delete(map(str, range(30)))
+    with (
+        contextlib.closing(Shard(project.workspace / "doc_idx-0", write=True)) as shard,
+        contextlib.closing(Timeline(project.workspace)) as timeline,
+    ):
+        full_disk = mock.patch("flowrt.store.compaction.save_arrays", side_effect=OSError("full"))
+        with full_disk, pytest.raises(OSError, match="full"):
+            Compactor(shard, timeline, lambda: None).purge()
+        Compactor(shard, timeline, lambda: None).purge()
+        assert [each.records for each in saved_segments(shard)] == [10]
 
 
 def test_a_new_writer_looks_only_for_versions_that_died_since_the_last_purge(project):
