@@ -10,6 +10,7 @@ from flowrt.document import REDO, Document, weigh
 from flowrt.errors import FatalError, FlowrtError, PermanentError, TransientError, WorkspaceError
 from flowrt.executor import Called, Context, Encoder, Executor, leaves
 from flowrt.merge import keep_best
+from flowrt.query import Query
 from flowrt.routing.events import Part
 from flowrt.routing.lane import TASK_BYTES
 from flowrt.runtime.batching import Job, Limits, cut
@@ -72,6 +73,7 @@ class Runner:
         self._direct = self._one_by_one if cls.level == "documents" and not self._cache else set()
         # So that one shard answers as several would. Indexers keep their own order.
         self._sorts = cls.overrides("index") and not isinstance(executor, Indexer)
+        self._skips_keywords = cls.search is Encoder.search and not context.later.needs_every_vector
         self._printed: set[tuple[type, str, int | None]] = set()
 
     def run(self, call: str, batches: Sequence[Batch]) -> list[Part]:
@@ -151,6 +153,9 @@ class Runner:
         await self.invoke(self.executor.commit)
 
     async def _process(self, call: str, docs: list[Document]) -> None:
+        if call == "search" and self._skips_keywords:
+            # Here, since an encoder gets chunks, which do not have their query's options.
+            docs = [doc for doc in docs if Query.of(doc).retrieval != "keyword"]
         items = self._items(docs)
         if isinstance(self.executor, Encoder) and not _has_own_calls(type(self.executor)):
             items = self.executor.lacking_vectors(items)

@@ -11,7 +11,7 @@ from aiohttp import web
 from flowrt import Document, DocumentError, Flow, RunError
 from mock_services import Embeddings, refusal, serving
 from pods import hash_vector
-from support import PODS
+from support import PODS, QUERY_FLOW
 
 KEY = "sk-very/secret+key"
 
@@ -196,6 +196,21 @@ def test_the_cache_pays_for_no_text_twice_in_any_workspace(project):
                 [chunk] = list(flow.map(docs(40)))[7].chunks
                 assert np.allclose(chunk.embedding, hash_vector("word7"), atol=1e-6)
     assert len(service.texts) == 40
+
+
+def test_a_keyword_query_makes_no_call(project):
+    service = Embeddings()
+    with serving(service.handle) as url:
+        with load(project, url) as flow:
+            flow.index(docs(5))
+        encoder = f'uses: OpenAIEncoder, with: {{model: m, url: "{url}"}}'
+        text = QUERY_FLOW.replace(f'uses: "{PODS}:HashEncoder"', encoder)
+        project.write("query.yml", text.replace("- {name: doc_idx, uses: DocumentIndexer}", ""))
+        with Flow.load(project.query_flow, project.workspace) as flow:
+            for retrieval, calls in [("keyword", 0), ("dense", 1), ("hybrid", 1)]:
+                before = len(service.arrivals)
+                [answer] = flow.search(["word0"], retrieval=retrieval)
+                assert (answer.matches[0].id, len(service.arrivals) - before) == ("0", calls)
 
 
 def test_replicas_share_one_budget(project):
