@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, islice
 from operator import attrgetter
-from typing import Any
+from typing import Annotated, Any
 
-from flowrt import Context, Document, Executor, FatalError, Query, codec
+from annotated_types import Ge, Le
+
+from flowrt import Context, Document, Executor, Query, codec
 from flowrt.document import owner
 from flowrt.executor import SearchTraits
 from flowrt.filters import in_order, sort_value
@@ -33,12 +35,11 @@ class Ranker(Executor):
     heavy = False
 
     def __init__(
-        self, keyword_weight: float = 0.5, aggregate: Aggregate = "max", keep: int = 0
+        self,
+        keyword_weight: Annotated[float, Ge(0), Le(1)] = 0.5,
+        aggregate: Aggregate = "max",
+        keep: Annotated[int, Ge(0), Le(FUSION_DEPTH)] = 0,
     ) -> None:
-        if not 0 <= keyword_weight <= 1:
-            raise FatalError("`keyword_weight` must be between 0 and 1")
-        if not 0 <= keep <= FUSION_DEPTH:
-            raise FatalError(f"`keep` must be between 0 and {FUSION_DEPTH}")
         self.keyword_weight, self.aggregate, self.keep = keyword_weight, aggregate, keep
         self._context = Context()
         self._shards: dict[str, Stored] = {}

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
 import numpy as np
+from annotated_types import Ge
 
 from flowrt import Context, Document, FatalError
 from flowrt.document import Vector
@@ -45,7 +46,7 @@ class TextEncoder(devices.DeviceEncoder):
         self,
         model: str | Path = DEFAULT_TEXT_MODEL,
         pooling: Pooling | None = None,
-        max_tokens: int | None = None,
+        max_tokens: Annotated[int, Ge(1)] | None = None,
         query_prefix: str | None = None,
         passage_prefix: str | None = None,
         precision: Precision = "int8",
