@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 
 from flowrt import codec
 from flowrt.document import Document
-from flowrt.query import Query
 
 # What a hook returns: it may be written with `def` or with `async def`.
 Called = Awaitable[None] | None
@@ -206,7 +205,7 @@ class Encoder(Executor):
     group_by_length = True
     # False promises that only `text` and `blob` decide a vector, so more of them are reused.
     reads_tags: ClassVar[bool] = True
-    _context = Context()
+    _fingerprint = ""
 
     def encode(self, docs: Sequence[Document], queries: bool) -> ArrayLike | Awaitable[ArrayLike]:
         """One vector per document, in order. Leave out those on which you called `fail`."""
@@ -222,13 +221,11 @@ class Encoder(Executor):
     def process_batch(self, docs: list[Document]) -> Called:
         wanted = self.lacking_vectors(docs)
         for doc in wanted:
-            doc.digest = content_digest(doc, self._context.fingerprint)
+            doc.digest = content_digest(doc, self._fingerprint)
         return self._embed(wanted, queries=False)
 
     def search(self, docs: list[Document]) -> Called:
         wanted = self.lacking_vectors(docs)
-        if not self._context.later.needs_every_vector:
-            wanted = [doc for doc in wanted if Query.of(doc).retrieval != "keyword"]
         for doc in wanted:
             # No query is stored, so this only tells its vector from one that was brought.
             doc.digest = b"query"

@@ -82,7 +82,7 @@ class Worker:
             _adopt(setup, context.threads)
         executor = Recipe(**setup.recipe).build()
         if isinstance(executor, Encoder):
-            executor._context = context
+            executor._fingerprint = context.fingerprint
         if executor.overrides("index") and not context.read_only:
             context.folder.mkdir(parents=True, exist_ok=True)
         return executor, context

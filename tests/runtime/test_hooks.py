@@ -22,6 +22,12 @@ class Lengths(Encoder):
     def encode(self, docs, queries):
         return [[len(doc.text)] for doc in docs]
 
+class Keeping(Encoder):
+    def __init__(self):
+        self._context = [7]
+    def encode(self, docs, queries):
+        return [self._context] * len(docs)
+
 class Store(Executor):
     @classmethod
     def search_traits(cls, arguments):
@@ -76,6 +82,12 @@ def test_a_users_store_reuses_vectors_and_prepares_searches(project):
     found = [(match.id, match.score, match.tags["of"]) for match in hybrid.matches]
     assert found == [("c", 5, 3), ("a", 3, 3), ("b", -1, 3)]
     assert (list(hybrid.embedding), keyword.embedding) == ([3], None)
+
+
+def test_an_encoder_may_have_a_context_of_its_own(project):
+    with Flow.load(flow_of(project, "Keeping")) as flow:
+        docs = [*flow.map([Document(text="oak")]), *flow.search("oak")]
+    assert [list(doc.embedding) for doc in docs] == [[7], [7]]
 
 
 def test_the_search_of_an_indexers_subclass_runs_ahead_of_a_ranker(project):
