@@ -158,5 +158,5 @@ def _settle(doubts: Sequence[Sequence[Any]], workspace: Path, manifest: Manifest
         ):
             doc, entry = shard.documents([version], True)[version], ledger.entries([key]).get(key)
         doc.text = doc.text[:at] + character + doc.text[at + 1 :]
-        if entry and entry.content == Hasher(manifest.shape).hash_of(doc):
+        if entry and entry[:2] == (version, Hasher(manifest.shape).hash_of(doc)):
             raise WorkspaceError(f"{shard.db.path} is damaged: the text of {id!r} has changed.")

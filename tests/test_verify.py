@@ -1,5 +1,6 @@
 """Damage inside a row, which SQLite does not notice."""
 
+import contextlib
 import random
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 
 from flowrt import Document, Flow
 from flowrt.store import copies
+from flowrt.store.timeline import ReadPoints
 from flowrt.verify import verify
 from pods import hash_vector
 from support import INDEX_FLOW, Project
@@ -74,13 +76,25 @@ def test_a_value_that_cannot_be_read_any_more(project, store, value):
     assert found.startswith("FILE is damaged")
 
 
-@pytest.mark.parametrize("ahead_of", ["chunk_seg", "doc_idx"])
-@pytest.mark.parametrize(("old", "new"), [("C", "c"), ("sails", "#####"), ("Cargo", "Load")])
-def test_a_text_that_a_step_has_changed_is_no_damage(project, ahead_of, old, new):
+def editing(project, ahead_of, old, new):
     uses = f"{project.write('steps.py', STEPS)}:Edit"
     step = f"  - {{name: edit, uses: '{uses}', needs: gateway, with: {{old: {old}, new: '{new}'}}}}"
     flow = INDEX_FLOW.replace(f"  - {{name: {ahead_of}", f"{step}\n  - {{name: {ahead_of}")
     if ahead_of == "doc_idx":
         flow = flow.replace("Indexer, needs: gateway", "Indexer")
-    index(project, project.write("edit.yml", flow))
+    return project.write("edit.yml", flow)
+
+
+@pytest.mark.parametrize("ahead_of", ["chunk_seg", "doc_idx"])
+@pytest.mark.parametrize(("old", "new"), [("C", "c"), ("sails", "#####"), ("Cargo", "Load")])
+def test_a_text_that_a_step_has_changed_is_no_damage(project, ahead_of, old, new):
+    index(project, editing(project, ahead_of, old, new))
+    assert not verify(project.workspace).problems
+
+
+def test_a_replaced_version_is_not_held_to_the_hash_of_its_successor(project):
+    flow = editing(project, "chunk_seg", "Cargo", "Largo")
+    index(project, flow, {"d": "Cargo sails."})
+    with contextlib.closing(ReadPoints(project.workspace)) as points, points.pinned():
+        index(project, flow, {"d": "Largo sails."})
     assert not verify(project.workspace).problems

@@ -79,3 +79,8 @@ def test_a_body_is_refused_with_a_reason_or_read_as_it_was_written():
 @pytest.mark.parametrize("id", ["1.10", "1e3", "123456789012345678901234567890"])
 def test_a_number_is_the_id_that_it_spells(id):
     assert parse(b'{"delete":{"_id":%s}}\n' % id.encode(), "t").ids == [id]
+
+
+def test_ids_that_are_made_up_differ_within_a_body_and_between_bodies():
+    body = b'{"index":{}}\n{}\n{"create":{"_id":null}}\n{}\n' * 100
+    assert len({*parse(body, "t").ids, *parse(body, "t").ids}) == 400
