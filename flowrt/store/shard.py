@@ -22,7 +22,10 @@ _ROWS_AT_ONCE = 256
 # A record's size, a measure of the work to index it: its chunks, and more if it has many tags.
 RECORD_SIZE = "max(chunks, 1) + length(tags) / 256"
 
-_SCHEMA = """
+# Its one row is a bitmap of versions. A shard from an earlier flowrt gets it at its first purge.
+_PURGED_TABLE = "CREATE TABLE IF NOT EXISTS purged (versions BLOB)"
+_SCHEMA = f"""
+{_PURGED_TABLE};
 -- A position is never used twice, so a reader catches up by reading those past its last.
 CREATE TABLE records (
     position INTEGER PRIMARY KEY AUTOINCREMENT, version INTEGER NOT NULL UNIQUE,
@@ -137,16 +140,16 @@ class Shard:
         return positions
 
     def purged(self) -> bytes:
-        """A bitmap of versions that are known not to be here. Only a purge makes its table."""
+        """A bitmap of versions that are known not to be here."""
         if not self.db.value("SELECT 1 FROM sqlite_master WHERE name = 'purged'"):
             return b""
-        return bytes(self.db.value("SELECT versions FROM purged"))
+        return self.db.value("SELECT versions FROM purged") or b""
 
     def note_purged(self, versions: bytes) -> None:
         """In the rows' own file, so that no copy of them comes with a newer note."""
         with self.db.transaction() as db:
-            db.execute("CREATE TABLE IF NOT EXISTS purged AS SELECT x'' AS versions")
-            db.execute("UPDATE purged SET versions = ?", (versions,))
+            db.execute(_PURGED_TABLE)
+            db.execute("REPLACE INTO purged (rowid, versions) VALUES (1, ?)", (versions,))
 
     def vectors_by_digest(self, digests: Sequence[bytes]) -> dict[bytes, Vector]:
         sql = "SELECT vector FROM chunks WHERE digest = ? LIMIT 1"

@@ -103,7 +103,8 @@ def stored_ids(project):
     return sorted(ids)
 
 
-def test_what_a_reader_held_back_is_purged_by_a_later_writer(project):
+@pytest.mark.parametrize("has_note", [True, False])
+def test_what_a_reader_held_back_is_purged_by_a_later_writer(project, has_note):
     with Flow.load(project.index_flow, project.workspace) as flow:
         flow.index(edition(0, 40))
         flow.delete(["0"])
@@ -111,6 +112,9 @@ def test_what_a_reader_held_back_is_purged_by_a_later_writer(project):
         with contextlib.closing(ReadPoints(project.workspace)) as points, points.pinned():
             flow.delete(map(str, range(1, 30)))
         assert stored_ids(project) == list(range(1, 40))
+    if not has_note:
+        with contextlib.closing(Shard(project.workspace / "doc_idx-0", write=True)) as shard:
+            shard.db.rows("DROP TABLE purged")
     with Flow.load(project.index_flow, project.workspace) as flow:
         flow.delete(["39"])
     assert stored_ids(project) == list(range(30, 39))
