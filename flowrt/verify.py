@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from flowrt.document import owner, owners
-from flowrt.errors import WorkspaceError
+from flowrt.errors import FlowrtError, WorkspaceError
 from flowrt.runtime.contents import Hasher
 from flowrt.runtime.cores import usable_cores
+from flowrt.spec.model import GATEWAY
+from flowrt.spec.recorded import index_spec
 from flowrt.store.building import without_cycle_collection
 from flowrt.store.compaction import Compactor
 from flowrt.store.copies import Comparison
@@ -159,4 +161,15 @@ def _settle(doubts: Sequence[Sequence[Any]], workspace: Path, manifest: Manifest
             doc, entry = shard.documents([version], True)[version], ledger.entries([key]).get(key)
         doc.text = doc.text[:at] + character + doc.text[at + 1 :]
         if entry and entry[:2] == (version, Hasher(manifest.shape).hash_of(doc)):
+            if _has_steps_ahead_of_documents(workspace):
+                return
             raise WorkspaceError(f"{shard.db.path} is damaged: the text of {id!r} has changed.")
+
+
+def _has_steps_ahead_of_documents(workspace: Path) -> bool:
+    """A step's edit looks just like damage. Only the flow tells, if it is there and trusted."""
+    try:
+        pods = index_spec(None, workspace, {}).pods
+    except FlowrtError:
+        return False
+    return any(pod.holds == "documents" and pod.needs != (GATEWAY,) for pod in pods)

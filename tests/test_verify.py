@@ -86,7 +86,9 @@ def editing(project, ahead_of, old, new):
 
 
 @pytest.mark.parametrize("ahead_of", ["chunk_seg", "doc_idx"])
-@pytest.mark.parametrize(("old", "new"), [("C", "c"), ("sails", "#####"), ("Cargo", "Load")])
+@pytest.mark.parametrize(
+    ("old", "new"), [("C", "c"), ("C", "L"), ("sails", "#####"), ("Cargo", "Load")]
+)
 def test_a_text_that_a_step_has_changed_is_no_damage(project, ahead_of, old, new):
     index(project, editing(project, ahead_of, old, new))
     assert not verify(project.workspace).problems
