@@ -23,6 +23,8 @@ from flowrt.store.timeline import Mask, Numbers, ReadPoints, Timeline
 from flowrt.store.view import View, Views, narrowed
 from flowrt.store.workspace import shard_folders
 
+_TO_EMPTY = "If that is meant, run `flowrt delete --filter '{}' --collection NAME`."
+
 
 class Catalog(contextlib.ExitStack):
     """A context manager. It sees the commit that was the latest when it was opened."""
@@ -102,14 +104,15 @@ class Catalog(contextlib.ExitStack):
         ]
 
     def tag_names(self, filter: Mapping[str, Any] | None) -> set[str]:
-        """The dotted names of the tags of the live documents that pass a filter."""
+        """The dotted names of the tags of the live documents that pass a filter, at each level."""
         holds = "chunks" if self.shards_holding("chunks") else "documents"
         return {
             name
             for store, shards in self.stores.items()
             if self.manifest.stores[store].holds == holds
             for shard in shards
-            for name in _tag_names(shard.folder, self.commit, filter)
+            for path in _tag_names(shard.folder, self.commit, filter)
+            for name in _with_parents(path)
         }
 
     def keys_of(self, ids: Sequence[str], collection: str | None) -> list[Key]:
@@ -171,12 +174,19 @@ def keys_to_delete(
     scope: Mapping[str, Any] | None = None,
 ) -> list[Key]:
     """The keys that pass a filter and, if there is one, a scope."""
-    if not tags_in(parse(filter)) and collection is None:
-        raise UsageError("an empty `filter` would delete everything; name a `collection` too")
+    if not (tags := tags_in(parse(filter))):
+        raise UsageError(f"an empty `filter` would delete everything. {_TO_EMPTY}")
     with Catalog(workspace) as catalog:
         if not catalog.searched_shards:
             raise UsageError("`filter` needs a built-in indexer, and the workspace has none")
-        return catalog.keys_matching({"$and": [filter, scope]} if scope else filter, collection)
+        keys = catalog.keys_matching({"$and": [filter, scope]} if scope else filter, collection)
+        # A misspelt tag under `$ne` lets every document through.
+        if keys and matches(filter, {}) and catalog.tag_names(scope).isdisjoint(tags):
+            raise UsageError(
+                f"no document has the tag `{tags[0]}`, so this `filter` would delete everything. "
+                f"{_TO_EMPTY}"
+            )
+        return keys
 
 
 @contextlib.contextmanager
@@ -213,6 +223,12 @@ def _tag_names(folder: Path, commit: int, filter: Mapping[str, Any] | None) -> l
             if name not in found and (part.is_whole or _is_set(columns.get(name), part.mask)):
                 found.add(name)
     return list(found)
+
+
+def _with_parents(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
 
 
 def _is_set(column: Column | None, mask: Mask) -> bool:

@@ -1,7 +1,7 @@
 """Help for a search that names a tag which no document has. That is no error, but often a slip."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
@@ -75,7 +75,7 @@ class TagHints:
                     with Catalog(self._workspace) as catalog:
                         if not catalog.searched_shards:
                             return None
-                        names = {each for name in catalog.tag_names(scope) for each in _up(name)}
+                        names = catalog.tag_names(scope)
                 except FlowrtError:
                     # The search itself has worked, as it can with a store of the user's own.
                     return None
@@ -90,13 +90,6 @@ def _shows_sort_tag(query: Query, sort: str, answers: Sequence[Document]) -> boo
     is_cut = query.fields is not None and "tags" not in query.fields
     matches = (match for answer in answers for match in answer.matches)
     return any(is_cut or sort_value(match.tags, sort) is not None for match in matches)
-
-
-def _up(name: str) -> Iterator[str]:
-    """A dotted name, and the tags that hold it."""
-    while name:
-        yield name
-        name = name.rpartition(".")[0]
 
 
 def _message(tag: str, names: set[str]) -> str:

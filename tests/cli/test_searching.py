@@ -57,6 +57,13 @@ def test_delete_by_filter_and_by_id(stocked):
     assert stocked.json("status")["chunks"] == 0
 
 
+def test_only_an_empty_filter_that_is_typed_out_empties_a_collection(stocked):
+    slip = stocked.run("delete", "--filter", '{"yaer": {"$ne": 2019}}', status=2)
+    assert "no document has the tag `yaer`" in slip.stderr
+    assert stocked.json("delete", "--filter", "{}", "--collection", "other")["deleted"] == 0
+    assert stocked.json("delete", "--filter", "{}", "--collection", "default")["deleted"] == 3
+
+
 def test_a_query_shows_the_tags_that_it_sorts_by_picks_or_counts(stocked):
     shown = stocked.run("query", "--sort", "-year", "--top-k", 1).stdout.splitlines()
     assert [line.strip() for line in shown[1:]] == ["year: 2022", "Leek soup. Hot water."]

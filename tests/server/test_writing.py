@@ -53,6 +53,7 @@ def test_a_delete_takes_ids_or_a_filter(server):
         ("delete", {"ids": ["a"], "filter": {"a": 1}}, 400, "body"),
         ("delete", {"ids": "a"}, 400, "ids"),
         ("delete", {"filter": {}}, 409, "filter"),
+        ("delete", {"filter": {}, "collection": "default"}, 409, "filter"),
         ("delete", {"filter": {"$gt": 1}}, 400, "filter"),
     ],
 )

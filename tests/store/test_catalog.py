@@ -41,6 +41,9 @@ def test_python_deletes_by_filter(project, caplog):
         assert flow.delete(filter={"N": 2}).deleted == 0
         for wrong in (
             {"filter": {}},
+            {"filter": {}, "collection": "default"},
+            {"filter": {"N": {"$ne": 2}}},
+            {"filter": {"$not": {"N": 2}}, "collection": "default"},
             {"filter": {"$and": [{}, {}]}},
             {"ids": ["1"], "filter": {"n": 1}},
             {"ids": [], "filter": {"n": 1}},
@@ -48,7 +51,7 @@ def test_python_deletes_by_filter(project, caplog):
         ):
             with pytest.raises(UsageError):
                 flow.delete(**wrong)
-        assert flow.delete(filter={}, collection="default").deleted == 2
+        assert flow.delete(filter={"n": {"$ne": 7}}, collection="default").deleted == 2
     assert caplog.messages == ["note: no document has the tag `N`. Did you mean `n`?"]
     with Catalog(project.workspace) as catalog:
         assert [doc.key for doc in catalog.documents()] == [("other", "2")]

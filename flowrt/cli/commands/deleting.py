@@ -91,9 +91,13 @@ def _by_id(workspace: Path, ids: tuple[str, ...], collection: str | None) -> "li
 
 
 def _by_filter(workspace: Path, filter: Any, collection: str | None) -> "list[Key]":
-    from flowrt.store.catalog import keys_to_delete
+    from flowrt.store.catalog import Catalog, keys_to_delete
     from flowrt.store.hints import TagHints
 
+    if filter == {} and collection is not None:
+        # Typed out, it is meant. In a program it is more often a filter that came out empty.
+        with Catalog(workspace) as catalog:
+            return sorted(catalog.keys_matching(None, collection))
     keys = keys_to_delete(workspace, filter, collection)
     for hint in TagHints(workspace).about_filter(filter):
         note(f"note: {hint.message}")
