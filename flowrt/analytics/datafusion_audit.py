@@ -6,29 +6,38 @@ from Python. So for each place in a plan that is at risk, a probe looks for a ro
 wrong, and a query whose rows are harmless runs as it is.
 """
 
-import operator
 import re
-from collections.abc import Sequence
-from functools import reduce
+from itertools import filterfalse
 from typing import Any
 
 import datafusion
 import pyarrow as pa
 from datafusion import DataFrame, Expr, LogicalPlan, SessionContext, functions
 
+from flowrt.analytics.datafusion_bounds import Bounds
 from flowrt.analytics.datafusion_expressions import (
     ARITHMETIC,
     Place,
-    as_floats,
+    as_written,
     conjuncts,
-    is_arithmetic,
     is_call,
-    is_small,
     name_of,
     operator_of,
     places_in,
 )
-from flowrt.analytics.datafusion_plans import ALL_ROWS, UnsuitedError, applied, kind_of, variant_of
+from flowrt.analytics.datafusion_overflow import check_arithmetic, check_sum, overflows
+from flowrt.analytics.datafusion_plans import (
+    ALL_ROWS,
+    UnsuitedError,
+    WrongAnswerError,
+    applied,
+    has_rows,
+    kind_of,
+    values_of,
+    variant_of,
+    window_of,
+)
+from flowrt.analytics.engine import Tables
 from flowrt.analytics.fields import quoted
 
 # These would fold a constant that has wrapped, or move an expression from where it was written.
@@ -44,6 +53,9 @@ UNWANTED_RULES = (
     "optimize_projections",
 )
 _AT_RISK = re.compile(rf"{ARITHMETIC.pattern}|\bsum\(|<subquery>|Left(Semi|Anti) Join")
+_UNSORTED_LIMIT = re.compile(r"Limit: .*\n *(?! |Sort:)")
+# Above these, it matters which rows a LIMIT gets, or a condition needs more than a look at them.
+_NOT_ANY_ROWS = r"Sort:|Mark Join|<subquery>|RecursiveQuery"
 _NULL_AND_IN = (
     "DataFusion gets nulls wrong in this negated `{} IN (SELECT ...)`. For the rows that "
     "have no match, write NOT EXISTS (SELECT 1 FROM ... WHERE a = b). For SQL's own rule, by "
@@ -59,17 +71,14 @@ _UNCHECKED = (
 )
 
 
-class WrongAnswerError(Exception):
-    pass
-
-
 class Audit:
     """`runner` runs the probes. `typer` has no rule to optimise, and `joiner` no unwanted one."""
 
     def __init__(
-        self, runner: SessionContext, typer: SessionContext, joiner: SessionContext
+        self, runner: SessionContext, typer: SessionContext, joiner: SessionContext, tables: Tables
     ) -> None:
         self._runner, self._typer, self._joiner = runner, typer, joiner
+        self._tables = tables
         # A join does not say whether it was written as IN or as EXISTS. This plan does.
         self._written = ""
         # By name: all the rows of a recursive table, which stand in for those of each round.
@@ -84,25 +93,44 @@ class Audit:
                 for context in (self._typer, self._joiner)
             )
             self._written += typed.display_indent()
+            # The probes must get the same first rows as the query, which reads other columns.
+            self._tables.in_order |= bool(_UNSORTED_LIMIT.search(joined.display_indent()))
             self._visit(joined, joined)
 
-    def _visit(self, plan: LogicalPlan, parent: LogicalPlan) -> None:
+    def _visit(self, plan: LogicalPlan, parent: LogicalPlan) -> Bounds:
         step, inputs, outer = variant_of(plan), plan.inputs(), self._recursions
         if (kind := kind_of(step)) == "RecursiveQuery":
             # Without its LIMIT, it may never end.
             whole = parent if kind_of(variant_of(parent)) == "Limit" else plan
             self._recursions = outer | {step.name(): self._rows(whole).alias(step.name())}
-        for each in inputs:
-            self._visit(each, plan)
+        bounds = Bounds(plan, [self._visit(each, plan) for each in inputs], self._rows)
         if kind == "Join":
-            self._check_join(plan, step)
-        elif kind == "Filter" and self._is_at_risk(step.predicate()):
-            self._check_conditions(self._rows(inputs[0]), conjuncts(step.predicate()))
-        elif values := list(filter(self._is_at_risk, _values_of(step))):
+            self._check_join(plan, parent, bounds)
+        elif kind == "Filter":
+            if self._is_at_risk(step.predicate()) and not self._fills_limit(plan, parent):
+                self._check_conditions(self._rows(inputs[0]), _conditions_of(step), bounds)
+        elif values := list(filter(self._is_at_risk, values_of(step))):
             rows = self._rows(inputs[0]) if inputs else self._runner.sql("SELECT 1")
             # Past a limit, a probe's condition cannot overtake those of the query.
-            self._check_values(rows.limit(ALL_ROWS), values, holds_subqueries=kind != "Projection")
+            self._check_values(rows.limit(ALL_ROWS), values, bounds, kind != "Projection")
         self._recursions = outer
+        return bounds
+
+    def _fills_limit(self, plan: LogicalPlan, parent: LogicalPlan) -> bool:
+        """Whether a LIMIT that takes any rows gets enough that rightly meet the conditions."""
+        limit, text = variant_of(parent), plan.display_indent()
+        if kind_of(limit) != "Limit" or self._recursions or re.search(_NOT_ANY_ROWS, text):
+            return False
+        try:
+            count = min(sum(window_of(limit)), ALL_ROWS)
+        except UnsuitedError:
+            return False
+        rows, conditions = self._rows(plan).limit(count), _conditions_of(variant_of(plan))
+        places = [place for each in conditions for place in places_in(Place(each))]
+        # With no inputs, bounds read no table, which would take longer than the query.
+        suspects = overflows(rows, places, Bounds(plan, [], self._rows))
+        harmless = (functions.coalesce(~each.test, datafusion.lit(True)) for each in suspects)
+        return not suspects or rows.filter(*harmless).count() == count
 
     def _is_at_risk(self, value: Any) -> bool:
         text = name_of(value)
@@ -130,34 +158,35 @@ class Audit:
         except UnsuitedError:
             raise WrongAnswerError(_UNCHECKED.format(plan.display()[:100])) from None
 
-    def _check_join(self, plan: LogicalPlan, step: Any) -> None:
-        left, right = plan.inputs()
+    def _check_join(self, plan: LogicalPlan, parent: LogicalPlan, bounds: Bounds) -> None:
+        (left, right), step = plan.inputs(), variant_of(plan)
         how, conditions = str(step.join_type()), _conditions_of(step)
         if step.null_equals_null():
             is_distinct = re.match(r"(SubqueryAlias: .*\s+)?Aggregate:", left.display_indent())
             if not is_distinct:
-                self._check_repeats(self._rows(left), [Expr(key) for key, _ in step.on()])
+                self._check_repeats(self._rows(left), self._rows(right), step.on())
             return
         if any(map(self._is_at_risk, conditions)):
+            if how == "Inner" and self._fills_limit(plan, parent):
+                return
             pairs = self._rows(left).join_on(self._rows(right))
-            self._check_conditions(pairs, conditions)
+            # The query never tries the pairs that its WHERE rules out.
+            is_narrowed = how == "Inner" and kind_of(after := variant_of(parent)) == "Filter"
+            where = filterfalse(self._is_at_risk, _conditions_of(after) if is_narrowed else [])
+            self._check_conditions(pairs, [*conditions, *where], bounds)
             if any("<subquery>" in name_of(each) for each in conditions):
                 self.check(pairs.filter(*map(Expr, conditions)))
         if how not in ("LeftMark", "LeftAnti") or not (sides := self._sides_of_in(conditions)):
             return
         if how == "LeftMark":
             self._marks[f"{name_of(sides[1]).partition('.')[0]}.mark"] = *sides, right
-            return
-        # Its join that minds nulls is right only for a column and a subquery that stands alone.
-        # For a constant, it takes another condition's column for the one that IN tests.
-        stands_alone, kinds = (
-            len(conditions) == 1,
-            [p.of.variant_name() for p in places_in(Place(sides[0]))],
-        )
-        if not stands_alone and "Column" not in kinds:
-            raise WrongAnswerError(_NULL_AND_IN.format(_as_written(sides[0])))
-        if not (stands_alone and kinds == ["Column"] and plan.display().endswith("null_aware")):
+        elif not _minds_nulls(self._rows(plan)) or len(conditions) > 1:
             self._check_nulls(self._rows(left), *sides, right)
+            if not _columns_in([sides[0]]):
+                # For a constant, it takes another condition's column for the one that IN tests.
+                pairs = self._rows(left).join_on(self._rows(right))
+                if any(has_rows(pairs.filter(c.is_null())) for c in _columns_in(conditions[1:])):
+                    raise WrongAnswerError(_NULL_AND_IN.format(as_written(sides[0])))
 
     def _sides_of_in(self, conditions: list[Any]) -> tuple[Any, Any] | None:
         if not conditions or operator_of(conditions[0]) != "=":
@@ -167,17 +196,25 @@ class Audit:
         return (value, member) if re.search(written, self._written) else None
 
     def _check_nulls(self, rows: DataFrame, value: Any, member: Any, members: LogicalPlan) -> None:
-        if not _has_rows(self._rows(members).filter(Expr(member).is_null())):
+        if not has_rows(self._rows(members).filter(Expr(member).is_null())):
             rows = rows.filter(Expr(value).is_null())
-        if _has_rows(rows):
-            raise WrongAnswerError(_NULL_AND_IN.format(_as_written(value)))
+        if has_rows(rows):
+            raise WrongAnswerError(_NULL_AND_IN.format(as_written(value)))
 
-    def _check_repeats(self, rows: DataFrame, keys: list[Expr]) -> None:
-        counts = rows.aggregate(keys, [functions.count_star().alias("#rows")])
-        if _has_rows(counts.filter(datafusion.col('"#rows"') > 1)):
+    def _check_repeats(self, left: DataFrame, right: DataFrame, keys: list[Any]) -> None:
+        """One match settles all the repeats of a row, which is right if the right has as many."""
+        names, side = [f"key{n}" for n in range(len(keys))], datafusion.col("side")
+        left, right = (
+            rows.select(*(Expr(key[at]).alias(name) for key, name in zip(keys, names)), sign)
+            for at, rows in enumerate([left, right])
+            for sign in [datafusion.lit(1 - 2 * at).alias("side")]
+        )
+        totals = [functions.sum(side).alias("surplus"), functions.min(side).alias("side")]
+        groups = left.union(right).aggregate(names, totals)
+        if has_rows(groups.filter(datafusion.col("surplus") > 0, side < 0)):
             raise WrongAnswerError(_REPEATS)
 
-    def _check_conditions(self, rows: DataFrame, conditions: list[Any]) -> None:
+    def _check_conditions(self, rows: DataFrame, conditions: list[Any], bounds: Bounds) -> None:
         """Each meets the rows that pass those before it, and those that are not at risk."""
         # An equality keeps a later probe from trying every pair of two tables.
         for condition in sorted(
@@ -188,97 +225,40 @@ class Audit:
             places = list(places_in(Place(condition, takes_null_as_false=True)))
             # Apart, the sides of an equality each need the rows of just one table.
             for some in zip(places) if operator_of(condition) == "=" else [places]:
-                self._check_arithmetic(rows, some)
+                check_arithmetic(rows, some, bounds)
             for place in places:
                 if not place.takes_null_as_false and (sides := self._marks.get(name_of(place.of))):
                     has_no_match = place.guarded(Expr(place.of).cast(pa.int8())) == 0
                     self._check_nulls(rows.filter(has_no_match), *sides)
             rows = rows.filter(Expr(condition))
 
-    def _check_values(self, rows: DataFrame, values: list[Any], holds_subqueries: bool) -> None:
+    def _check_values(
+        self, rows: DataFrame, values: list[Any], bounds: Bounds, holds_subqueries: bool
+    ) -> None:
         places = [place for value in values for place in places_in(Place(value))]
         for place in places:
             if holds_subqueries and place.of.variant_name() == "ScalarSubquery":
                 self.check(rows.select(Expr(place.of)))
-        self._check_arithmetic(rows, places)
+        check_arithmetic(rows, places, bounds)
         for place in places:
             is_in_sum = place.parent is not None and is_call(place.parent, "sum")
             if is_in_sum and name_of(place.of) == name_of(place.parent.rex_call_operands()[0]):
-                self._check_sum(rows, place)
-
-    def _check_arithmetic(self, rows: DataFrame, places: Sequence[Place]) -> None:
-        """A result that has wrapped is off from that in floats by the whole range of its type."""
-        known: dict[str, bool] = {}
-
-        def can_wrap(value: Any) -> bool:
-            if value is None or not is_arithmetic(value):
-                return False
-            if (name := name_of(value)) not in known:
-                kinds = (_type(rows, each) for each in value.rex_call_operands())
-                known[name] = all(map(pa.types.is_integer, kinds))
-            return known[name]
-
-        suspects = []
-        # What wraps within a formula, and leaves its result right, does no harm.
-        for place in (each for each in places if can_wrap(each.of) and not can_wrap(each.parent)):
-            kind = _type(rows, place.of)
-            error = functions.abs(Expr(place.of).cast(pa.float64()) - as_floats(place.of, can_wrap))
-            suspects.append((place.guarded(error) > 2.0 ** (kind.bit_width - 1), place.of, kind))
-        # One pass clears them all.
-        probes = [wraps for wraps, _, _ in suspects]
-        if len(probes) > 1 and not _has_rows(rows.filter(reduce(operator.or_, probes))):
-            return
-        for wraps, value, kind in suspects:
-            if _has_rows(rows.filter(wraps)):
-                raise WrongAnswerError(
-                    f"`{_as_written(value)}` overflows its type, {kind}. Cast an operand: "
-                    "CAST(... AS DECIMAL(38, 0)) stays exact, and CAST(... AS DOUBLE) goes further."
-                )
-
-    def _check_sum(self, rows: DataFrame, place: Place) -> None:
-        """No sum of some of the terms is larger than that of all their magnitudes."""
-        if pa.types.is_integer(kind := _type(rows, term := place.of)) and not is_small(term):
-            most, wider = 2.0**63, "DECIMAL(38, 0)"
-        elif pa.types.is_decimal(kind) and kind.precision > 28:
-            most, wider = 10.0 ** (38 - kind.scale), "DOUBLE"
-        else:
-            return
-        total = functions.sum(place.guarded(functions.abs(Expr(term).cast(pa.float64()))))
-        # With a margin for what floats round away.
-        if (rows.aggregate([], [total]).to_arrow_table()[0][0].as_py() or 0) > 0.999 * most:
-            raise WrongAnswerError(
-                f"the sum of `{_as_written(term)}` may overflow its type, {kind}. "
-                f"Use sum(CAST(... AS {wider}))."
-            )
+                check_sum(rows, place, bounds)
 
 
-def _values_of(step: Any) -> list[Any]:
-    match kind_of(step):
-        case "Projection":
-            return [*step.projections()]
-        case "Aggregate":
-            return [*step.group_by_exprs(), *step.aggregate_exprs()]
-        case "WindowExpr":
-            return [*step.get_window_expr()]
-        case "Sort":
-            return [each.expr() for each in step.sort_exprs()]
-        case "Values":
-            return [value for row in step.values() for value in row]
-    return []
+def _conditions_of(step: Any) -> list[Any]:
+    if kind_of(step) == "Filter":
+        return conjuncts(step.predicate())
+    keys = [(Expr(left) == Expr(right)).expr for left, right in step.on()]
+    return keys if step.filter() is None else [*keys, *conjuncts(step.filter())]
 
 
-def _conditions_of(join: Any) -> list[Any]:
-    keys = [(Expr(left) == Expr(right)).expr for left, right in join.on()]
-    return keys if join.filter() is None else [*keys, *conjuncts(join.filter())]
+def _columns_in(values: list[Any]) -> list[Expr]:
+    places = (place for value in values for place in places_in(Place(value)))
+    return [Expr(place.of) for place in places if place.of.variant_name() == "Column"]
 
 
-def _type(rows: DataFrame, value: Any) -> pa.DataType:
-    return rows.select(Expr(value)).schema().types[0]
-
-
-def _has_rows(frame: DataFrame) -> bool:
-    return bool(frame.limit(1).count())
-
-
-def _as_written(value: Any) -> str:
-    return re.sub(r"\b(?:U?Int|Float)\d+\((-?[\d.]+)\)", r"\1", value.schema_name())
+def _minds_nulls(anti_join: DataFrame) -> bool:
+    """It does so only by a key, and a value that folds into a constant is none."""
+    found = re.search("LeftAnti Join: .*", anti_join.optimized_logical_plan().display_indent())
+    return bool(found and re.search(" = .* null_aware$", found[0]) and "Filter:" not in found[0])

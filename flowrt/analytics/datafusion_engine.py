@@ -148,6 +148,6 @@ class DataFusionEngine(Engine):
         return frame
 
     def _reader(self, frame: DataFrame) -> pa.RecordBatchReader:
-        Audit(self._contexts[0], self._typer, self._joiner).check(frame)
+        Audit(self._contexts[0], self._typer, self._joiner, self._schema.tables).check(frame)
         batches = (batch.to_pyarrow() for batch in frame.execute_stream())
         return pa.RecordBatchReader.from_batches(frame.schema(), batches)

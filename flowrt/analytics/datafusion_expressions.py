@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from datafusion import Expr, functions
+from datafusion import DataFrame, Expr, functions
 
 # As a plan prints it.
 ARITHMETIC = re.compile(r" [-+*] |\(- ")
@@ -47,7 +47,7 @@ def places_in(place: Place) -> Iterator[Place]:
 
 def _inner(place: Place) -> Iterator[Place]:
     value, _, guards, is_condition = place
-    operands = _operands(value)
+    operands = operands_of(value)
     if value.variant_name() == "Case":
         for test, result in zip(operands[::2], operands[1::2]):
             yield Place(test, value, guards, True)
@@ -75,7 +75,7 @@ def _inner(place: Place) -> Iterator[Place]:
 def conjuncts(condition: Any) -> list[Any]:
     if operator_of(condition) != "AND":
         return [condition]
-    return [each for side in _operands(condition) for each in conjuncts(side)]
+    return [each for side in operands_of(condition) for each in conjuncts(side)]
 
 
 def is_arithmetic(value: Any) -> bool:
@@ -89,7 +89,7 @@ def is_call(value: Any, *names: str) -> bool:
 def as_floats(value: Any, can_wrap: Callable[[Any], bool]) -> Expr:
     if not can_wrap(value):
         return Expr(value).cast(pa.float64())
-    *left, right = (as_floats(each, can_wrap) for each in _operands(value))
+    *left, right = (as_floats(each, can_wrap) for each in operands_of(value))
     found: Expr = _OPERATORS[operator_of(value)](left[0], right) if left else right * -1.0
     return found
 
@@ -97,7 +97,7 @@ def as_floats(value: Any, can_wrap: Callable[[Any], bool]) -> Expr:
 def is_small(term: Any) -> bool:
     """Whether a sum of it cannot overflow: it is a count, or a choice of small constants."""
     if term.variant_name() == "Case":
-        operands = _operands(term)
+        operands = operands_of(term)
         return all(map(is_small, [*operands[1::2], operands[-1]]))
     return bool(re.fullmatch(r"Int64\(-?\d{1,6}\)|\w+\.#count:.*", name_of(term)))
 
@@ -106,15 +106,23 @@ def name_of(value: Any) -> str:
     return str(value.canonical_name())
 
 
+def as_written(value: Any) -> str:
+    return re.sub(r"\b(?:U?Int|Float)\d+\((-?[\d.]+)\)", r"\1", value.schema_name())
+
+
 def operator_of(value: Any) -> str:
     return str(value.to_variant().op()) if value.variant_name() == "BinaryExpr" else ""
+
+
+def type_in(rows: DataFrame, value: Any) -> pa.DataType:
+    return rows.select(Expr(value)).schema().types[0]
 
 
 def _is_not(truth: bool, condition: Any) -> Expr:
     return functions.coalesce(Expr(condition) != truth, Expr.literal(True))
 
 
-def _operands(value: Any) -> list[Any]:
+def operands_of(value: Any) -> list[Any]:
     if (kind := value.variant_name()) == "Alias":
         return [value.to_variant().expr()]
     return [] if kind in _LEAVES else list(value.rex_call_operands())

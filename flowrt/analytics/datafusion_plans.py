@@ -27,6 +27,10 @@ class UnsuitedError(Exception):
     pass
 
 
+class WrongAnswerError(Exception):
+    pass
+
+
 class Grouping(NamedTuple):
     """A plan that is a chain of steps, innermost first, which aggregates a table of documents."""
 
@@ -85,7 +89,7 @@ class Grouping(NamedTuple):
                 ]
                 summary = summary._replace(order=order)
             elif kind_of(step) == "Limit" and is_whole:
-                limit, offset = _window(step)
+                limit, offset = window_of(step)
                 summary = summary._replace(limit=limit, offset=offset)
             else:
                 raise UnsuitedError
@@ -151,6 +155,25 @@ def variant_of(plan: LogicalPlan) -> Any:
         return None
 
 
+def values_of(step: Any) -> list[Any]:
+    match kind_of(step):
+        case "Projection":
+            return [*step.projections()]
+        case "Aggregate":
+            return [*step.group_by_exprs(), *step.aggregate_exprs()]
+        case "WindowExpr":
+            return [*step.get_window_expr()]
+        case "Sort":
+            return [each.expr() for each in step.sort_exprs()]
+        case "Values":
+            return [value for row in step.values() for value in row]
+    return []
+
+
+def has_rows(frame: DataFrame) -> bool:
+    return bool(frame.limit(1).count())
+
+
 def _mention(expressions: list[Any], names: tuple[str, ...]) -> bool:
     return any(name in name_of(each) for each in expressions for name in names)
 
@@ -184,7 +207,7 @@ def _column(name: str) -> Expr:
     return datafusion.col(quoted(name))
 
 
-def _window(step: Any) -> tuple[int, int]:
+def window_of(step: Any) -> tuple[int, int]:
     limit, offset = (each and each.python_value().as_py() for each in (step.fetch(), step.skip()))
     window = ALL_ROWS if limit is None else limit, offset or 0
     if not all(type(each) is int and each >= 0 for each in window):
@@ -209,5 +232,5 @@ def applied(step: Any, frame: DataFrame) -> DataFrame:
             keys, calls = step.group_by_exprs(), step.aggregate_exprs()
             return frame.aggregate(list(map(Expr, keys)), list(map(Expr, calls)))
         case "Limit":
-            return frame.limit(*_window(step))
+            return frame.limit(*window_of(step))
     raise UnsuitedError

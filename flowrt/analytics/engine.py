@@ -99,6 +99,8 @@ class Tables(Protocol):
 
     # Whether the engine may answer with a summary. It never has to.
     takes_summary: bool
+    # Once the engine sets it, rows come in one order whatever the columns, and more slowly.
+    in_order: bool
 
     def named(self, name: str) -> LazyTable | None: ...
 

@@ -28,7 +28,7 @@ class _Query:
     """An engine calls this from any thread, and may go on after the query has ended."""
 
     def __init__(self, parent: Connection, takes_summary: bool) -> None:
-        self.takes_summary = takes_summary
+        self.takes_summary, self.in_order = takes_summary, False
         self._parent: Connection | None = parent
         self._lock = threading.RLock()
         self._tables: dict[bytes, LazyTable | None] = {}
@@ -83,7 +83,7 @@ class _Query:
     ) -> Iterator[pa.RecordBatch]:
         columns = schema.names[: len(schema) - len(measures)]
         condition = None if where is None else wire.pack_condition(where)
-        scan, data = self._ask("scan", table, columns, measures, condition)
+        scan, data = self._ask("scan", table, columns, measures, condition, self.in_order)
         while data is not None:
             yield wire.unpack_batch(data, schema)
             data = self._ask("next", scan)

@@ -159,9 +159,9 @@ class Run:
         if kind == "next":
             return next(scans[first], None)
         if kind == "scan":
-            columns, measures, where = rest
-            table = self._catalog.opened[first]
-            scans.append(table.scan(columns, [Measure(*each) for each in measures], where))
+            columns, measures, where, in_order = rest
+            table, measures = self._catalog.opened[first], [Measure(*each) for each in measures]
+            scans.append(table.scan(columns, measures, where, in_order))
             return len(scans) - 1, next(scans[-1], None)
         name = self._catalog.search(first) if kind == "search" else first
         found = self._catalog.named(name)

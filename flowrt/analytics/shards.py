@@ -85,12 +85,15 @@ class Shards(contextlib.ExitStack):
                 if self._points and not self._is_closed:
                     self._points.release(commit)
 
-    def pages(self, ask: Ask) -> Iterator[Any]:
-        """A shard is asked for its next page only as its last one is taken. One may be empty."""
+    def pages(self, ask: Ask, in_order: bool = False) -> Iterator[Any]:
+        """A shard is asked for its next page only as its last one is taken. One may be empty.
+
+        Shards take turns page by page or, `in_order`, each only once the one before has finished.
+        """
         idle = deque(self._senders)
         pending: deque[tuple[Send, Callable[[], Answer]]] = deque()
         while idle or pending:
-            while idle and len(pending) < CREDITS:
+            while idle and len(pending) < (1 if in_order else CREDITS):
                 pending.append((idle[0], idle.popleft()(ask)))
             send, answer = pending.popleft()
             page, after = answer()

@@ -31,14 +31,18 @@ class ShardTable:
         self.aggregates = kind == "documents"
 
     def scan(
-        self, columns: Sequence[str], measures: Sequence[Measure], where: bytes | None
+        self,
+        columns: Sequence[str],
+        measures: Sequence[Measure],
+        where: bytes | None,
+        in_order: bool = False,
     ) -> Iterator[bytes]:
         """Packed batches of the columns, then the measures, of the rows that meet a condition."""
         tested = self._columns_in(where) if where else []
         needed = {*columns, *tested, *(each.column for each in measures)}
         fields = [field for field in self._fields if field.name in needed]
         ask = self._ask._replace(fields=fields, columns=columns, measures=measures)
-        for page in self._shards.pages(ask._replace(where=where, where_columns=tested)):
+        for page in self._shards.pages(ask._replace(where=where, where_columns=tested), in_order):
             self._alive()
             if page:
                 yield page
@@ -87,7 +91,11 @@ class FileTable:
         self.schema = self._dataset.schema
 
     def scan(
-        self, columns: Sequence[str], measures: Sequence[Measure], where: bytes | None
+        self,
+        columns: Sequence[str],
+        measures: Sequence[Measure],
+        where: bytes | None,
+        in_order: bool = False,
     ) -> Iterator[bytes]:
         try:
             batches = self._dataset.to_batches(

@@ -105,9 +105,9 @@ def scans(monkeypatch):
     """The measures of each scan of the shards."""
     seen, scan = [], tables.ShardTable.scan
 
-    def watched(table, columns, measures, where):
+    def watched(table, columns, measures, *rest):
         seen.append(measures)
-        return scan(table, columns, measures, where)
+        return scan(table, columns, measures, *rest)
 
     monkeypatch.setattr(tables.ShardTable, "scan", watched)
     return seen
@@ -214,7 +214,17 @@ def test_no_part_of_a_condition_is_lost(built, flow, other):
 
 
 def membership(rng, value):
-    value = rng.choice([value, value, f"{value} + 1", "3", "nullif(1, 1)", f"coalesce({value}, 0)"])
+    value = rng.choice(
+        [
+            value,
+            value,
+            f"{value} + 1",
+            "3",
+            "nullif(1, 1)",
+            f"coalesce({value}, 0)",
+            f"coalesce(3, {value})",
+        ]
+    )
     members = rng.choice(["warmth FROM shades", "nullif(warmth, 9) FROM shades"])
     where = rng.choice(
         ["true", "true", "warmth > 9", "shades.colour = documents.colour", "warmth > price"]
@@ -248,6 +258,10 @@ def test_in_a_subquery_is_right_or_refused(built, flow, engine):
     [
         "size IN (SELECT nullif(warmth, 9) FROM shades) OR sold",
         "size NOT IN (SELECT nullif(warmth, 9) FROM shades)",
+        "size + 1 NOT IN (SELECT warmth FROM shades)",
+        "size NOT IN (SELECT price FROM documents WHERE price > 9)",
+        "lower(colour) NOT IN (SELECT nullif(colour, 'red') FROM shades)",
+        "'b' NOT IN (SELECT collection FROM chunks WHERE chunks.id = documents.id)",
         "id NOT IN (SELECT colour FROM shades) OR sold",
         "(size NOT IN (SELECT warmth FROM shades) AND size IS NOT NULL) OR sold",
         "size IS NOT NULL AND (size NOT IN (SELECT warmth FROM shades) OR sold)",

@@ -100,6 +100,12 @@ def test_a_sum_beyond_64_bits_is_never_wrong(flow, source):
             [0, 1, 2],
         ),
         ("SELECT whole FROM documents EXCEPT ALL SELECT same FROM documents", [1]),
+        ("SELECT same FROM documents EXCEPT ALL SELECT same FROM documents", []),
+        (
+            "SELECT same FROM documents EXCEPT ALL SELECT whole FROM documents WHERE whole = 1",
+            [BIG] * 2,
+        ),
+        ("SELECT same FROM documents INTERSECT ALL SELECT same FROM documents", [BIG] * 2),
         ("SELECT same FROM documents INTERSECT SELECT whole FROM documents", [BIG]),
     ],
 )
