@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import sys
+import threading
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
@@ -20,6 +21,9 @@ from flowrt.spec.parsing import parse
 from flowrt.spec.schema import ExecutorFile
 from flowrt.spec.source import Place
 from flowrt.spec.values import Uses
+
+# In some releases of Python, two threads that build syntax trees can raise SystemError.
+_parsing = threading.Lock()
 
 
 def python_files(names: list[str], place: Place) -> list[str]:
@@ -82,7 +86,8 @@ def _code_version(cls: type[Executor]) -> str | None:
     for base in cls.__mro__:
         file = getattr(sys.modules.get(base.__module__), "__file__", None) or ""
         if issubclass(base, Executor) and file.endswith(".py") and not _is_built_in(base):
-            nodes = ast.walk(ast.parse(Path(file).read_bytes()))
+            with _parsing:
+                nodes = ast.walk(ast.parse(Path(file).read_bytes()))
             classes = (node for node in nodes if isinstance(node, ast.ClassDef))
             code += [ast.unparse(node) for node in classes if node.name == base.__name__]
     return f"code-{xxhash.xxh32_hexdigest(repr(code).encode())}" if code else None

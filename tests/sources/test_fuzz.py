@@ -1,15 +1,19 @@
 """Any input gives a result or a clear error."""
 
 import contextlib
+import gzip
 import io
+import zlib
 
-from hypothesis import given, settings
+import pytest
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from flowrt import codec
 from flowrt.errors import PermanentError, UsageError
 from flowrt.sources import documents
 from flowrt.sources.patterns import Glob, Patterns
+from flowrt.sources.readers import explain
 from flowrt.sources.records import Layout, read_records
 from flowrt.spec.schema import InputSpec
 from flowrt.spec.variables import Variables, retype
@@ -61,7 +65,14 @@ def test_any_json(text, type, types):
 
 @seeded
 @given(st.binary(max_size=40), st.sampled_from([b"", b"\xff\xfe", b"\xef\xbb\xbf", b"text\n"]))
+@example(b"\x1f\x8b", b"")
 def test_any_bytes(content, start):
+    if (start + content).startswith(b"\x1f\x8b"):
+        with pytest.raises((EOFError, gzip.BadGzipFile, zlib.error)) as raised:
+            check_records(content, "csv", {})
+        reason, is_permanent = explain(raised.value, "csv", is_remote=False)
+        assert reason.startswith("it is damaged") and is_permanent
+        return
     for type in ("csv", "json", "jsonl"):
         # UTF-16 that is cut within a character is reported as a damaged file.
         with contextlib.suppress(UnicodeDecodeError):
