@@ -77,7 +77,11 @@ class Place:
 
     def path(self, written: str | Path) -> Path:
         """A path as written here, which is relative to this file."""
-        return (self.source.path.parent / os.path.expanduser(written)).resolve()
+        if "\0" in (text := str(written)):
+            self.report("a path cannot hold a null character")
+        path = self.source.path.parent / os.path.expanduser(text.replace("\0", ""))
+        # Unlike Path.resolve, this does not raise on a loop of links.
+        return Path(os.path.realpath(path))
 
     def moved_to(self, new: Place) -> None:
         """For a value that was given another key: mistakes in it keep their lines."""

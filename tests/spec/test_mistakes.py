@@ -167,6 +167,11 @@ def test_a_binary_value_is_decoded(load):
     assert pod.executor.recipe.arguments == {"code": "hi"}
 
 
+def test_a_path_with_a_null_character_is_refused(load):
+    with pytest.raises(FlowError, match=":2: a path cannot hold a null"):
+        load('pods: [{name: a}]\ninputs: {a: "x\\0y"}')
+
+
 KEYS = sorted({name for model in SECTIONS.values() for name in keys_of(model)} | {"size", "code"})
 SCALARS = st.sampled_from([None, True, 0, -1, 1.5, "", "a", "gateway", "own.py:Own", "$A", "\0"])
 VALUES = st.recursive(
