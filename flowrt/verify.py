@@ -131,10 +131,8 @@ def _check_and_repair(folder: Path, number: int, shards: int) -> list[str]:
 
 
 def _document_folders(workspace: Path, manifest: Manifest) -> list[Path]:
-    for name, store in manifest.stores.items():
-        if store.holds == "documents":
-            return shard_folders(workspace, name, store)
-    return []
+    name = manifest.first_store("documents")
+    return shard_folders(workspace, name, manifest.stores[name]) if name else []
 
 
 @at_its_host

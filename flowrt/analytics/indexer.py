@@ -30,12 +30,12 @@ class TableIndexer(Indexer):
 
     @cached_property
     def _reader(self) -> "ShardReader":
-        from flowrt.analytics.shard_reader import ShardReader, first_store, open_shards
+        from flowrt.analytics.shard_reader import ShardReader, open_shards
 
         workspace, documents = self.context.workspace, [self.shard]
         if self.holds != "documents":
             manifest = Manifest.read(workspace)
-            keeper = first_store(manifest, "documents")
+            keeper = manifest.first_store("documents")
             documents = open_shards(workspace, manifest, keeper, self._opened)
         return ShardReader(self.shard, self.views.at, documents, getattr(self, "analyzer", None))
 

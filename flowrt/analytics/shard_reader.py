@@ -42,10 +42,6 @@ _CHUNK_CELLS = dict(zip(OF_CHUNK, ("id", "text", "tags")))
 _JSON = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
 
 
-def first_store(manifest: Manifest, holds: str) -> str | None:
-    return next((name for name, store in manifest.stores.items() if store.holds == holds), None)
-
-
 def open_shards(
     workspace: Path, manifest: Manifest, store: str | None, stack: contextlib.ExitStack
 ) -> list[Shard]:

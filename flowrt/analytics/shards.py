@@ -16,7 +16,7 @@ import pyarrow as pa
 from flowrt import codec
 from flowrt.analytics.fields import BUILT_IN, Field, combined, fields_of
 from flowrt.analytics.kept import Kept
-from flowrt.analytics.shard_reader import ShardReader, first_store, open_shards
+from flowrt.analytics.shard_reader import ShardReader, open_shards
 from flowrt.analytics.wire import Ask
 from flowrt.batch import Batch
 from flowrt.errors import RunError, UsageError
@@ -49,7 +49,7 @@ Columns = tuple[list[Field], pa.Schema]
 
 def leading_store(manifest: Manifest) -> str:
     """The store whose tags the filters of a search see, so that SQL sees the same."""
-    if name := first_store(manifest, "chunks") or first_store(manifest, "documents"):
+    if name := manifest.first_store("chunks") or manifest.first_store("documents"):
         return name
     raise UsageError(f"the flow {manifest.flow} has no indexer, so there is nothing to query")
 
@@ -128,7 +128,7 @@ class Shards(contextlib.ExitStack):
 
         snapshot = Snapshot(address)
         name = leading_store(snapshot.manifest)
-        keeper = first_store(snapshot.manifest, "documents")
+        keeper = snapshot.manifest.first_store("documents")
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="flowrt-sql-")))
         shards = {}
         for number, store in enumerate({name, keeper or name}):
@@ -168,7 +168,7 @@ def _ask_worker(gateway: Gateway, plan: Plan, ask: Ask) -> Callable[[], Answer]:
 
 def _readers_of(workspace: Path, stack: contextlib.ExitStack) -> list[Callable[[Ask], Answer]]:
     manifest = Manifest.read(workspace)
-    name, keeper = leading_store(manifest), first_store(manifest, "documents")
+    name, keeper = leading_store(manifest), manifest.first_store("documents")
     timeline = stack.enter_context(contextlib.closing(Timeline(workspace)))
     shards = open_shards(workspace, manifest, name, stack)
     documents = shards if keeper == name else open_shards(workspace, manifest, keeper, stack)

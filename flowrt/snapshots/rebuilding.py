@@ -29,9 +29,8 @@ _RECALL = ".reuse"
 
 
 def document_store(manifest: Manifest, place: object) -> str:
-    for name, store in manifest.stores.items():
-        if store.holds == "documents":
-            return name
+    if name := manifest.first_store("documents"):
+        return name
     raise UsageError(
         f"{place} holds no whole documents, because its flow has no DocumentIndexer. "
         "It can be restored, but not run through a flow."

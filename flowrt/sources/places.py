@@ -2,6 +2,7 @@
 
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
@@ -68,15 +69,15 @@ class Place:
         return "file://" + quote(path)
 
 
-class Feed(Place):
+class Feed(Place, ABC):
     """A source with no files, which gives all of its records in every run."""
 
     def __init__(self, url: str) -> None:
         self.address = self.name = self.root_name = without_secrets(url).rstrip("/")
 
+    @abstractmethod
     def writes(self, intake: "Intake") -> "Flowing":
         """The simplest is `intake.objects(dicts)`."""
-        raise NotImplementedError
 
 
 def printable(path: str) -> str:

@@ -50,8 +50,8 @@ class Catalog(contextlib.ExitStack):
 
     def shards_holding(self, kind: str) -> list[Shard]:
         """The shards of the first store of "documents" or of "chunks", if there is one."""
-        names = [name for name, store in self.manifest.stores.items() if store.holds == kind]
-        return self.stores[names[0]] if names else []
+        name = self.manifest.first_store(kind)
+        return self.stores[name] if name else []
 
     @property
     def searched_shards(self) -> list[Shard]:

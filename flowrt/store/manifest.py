@@ -55,6 +55,10 @@ class Manifest:
         self.withheld = sorted({*self.withheld, *secrets})
         self.encoders = concealed(self.encoders)
 
+    def first_store(self, holds: str) -> str | None:
+        """The name of the first store of "documents" or of "chunks"."""
+        return next((name for name, store in self.stores.items() if store.holds == holds), None)
+
     @property
     def format(self) -> int:
         return PINNED_FORMAT if self.pins else FORMAT
